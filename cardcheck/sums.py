@@ -20,7 +20,7 @@ from grouphead.backends.cuda import launching
 from grouphead.backends.selection import open_backend
 from grouphead.ir.expressions import not_equal
 from grouphead.ir.ops import FusedLoop, Map, Reduce
-from grouphead.ir.tensors import Storage, Tensor
+from grouphead.ir.tensors import Dtype, Storage, Tensor
 from tests.backends.cases_dense import image
 from tests.emulator import rounding
 
@@ -104,7 +104,7 @@ class _Memory:
     def __getitem__(self, tensor: Tensor) -> Array:
         storage = tensor.storage
         if storage not in self._buffers:
-            dtype = np.uint16 if storage.bfloat16 else None
+            dtype = np.uint16 if storage.is_bfloat16 else None
             self._buffers[storage] = self.backend.allocate(storage.size, dtype)
         return self._buffers[storage]
 
@@ -118,7 +118,9 @@ class _Moments:
     def __init__(self, memory: _Memory, layout: Layout, seed: int) -> None:
         shape, channels_last, narrow = layout
         x = image("x", shape, channels_last)
-        x = replace(x, storage=replace(x.storage, bfloat16=narrow))
+        x = replace(
+            x, storage=replace(x.storage, dtype=Dtype.BFLOAT16 if narrow else Dtype.FLOAT32)
+        )
         first, second, first_before, second_before, self._count = (
             Tensor.new(f"sums {number}", (1, shape[1], 1, 1)) for number in range(5)
         )

@@ -75,7 +75,7 @@ def normal(mean=0.0, deviation=1.0):
 
 
 def _sentinel(storage):
-    return 1 if storage.integer_bits else SENTINEL
+    return 1 if storage.is_integer else SENTINEL
 
 
 def _integers(bits):
@@ -132,10 +132,12 @@ class Trial:
                 draw = (
                     fixed(np.nan) if name in overwritten else self._case.given.get(tensor, normal())
                 )
-                if tensor.storage.integer_bits:
-                    draw = _integers(tensor.storage.integer_bits)
+                if tensor.storage.is_integer:
+                    draw = _integers(tensor.storage.bits)
                 state[tensor.storage][_addresses(tensor)] = draw(rng, tensor.shape)
-        return {s: rounding.to_bfloat16(each) if s.bfloat16 else each for s, each in state.items()}
+        return {
+            s: rounding.to_bfloat16(each) if s.is_bfloat16 else each for s, each in state.items()
+        }
 
     def run(self, state):
         with self._backend.activate():
@@ -159,14 +161,14 @@ class Trial:
                 addresses = _addresses(tensor)
                 model[tensor.storage][addresses] = expected
                 if tensor.storage in self._case.unstored:
-                    if tensor.storage.bfloat16:
+                    if tensor.storage.is_bfloat16:
                         model[tensor.storage][addresses] = rounding.to_bfloat16(expected)
                     continue
                 written[tensor.storage][addresses] = True
                 if isinstance(op, ops.ImageOp) and tensor == op.notes:
                     continue
                 _compare(op, tensor, after[tensor.storage][addresses], expected)
-                if tensor.storage.bfloat16:
+                if tensor.storage.is_bfloat16:
                     # Later ops must see the rounded value.
                     model[tensor.storage][addresses] = after[tensor.storage][addresses]
         for storage, changed in written.items():
@@ -200,7 +202,7 @@ class Trial:
             values = rounding.read(self._backend.download(buffer))
             if storage.bits == 1:
                 values = _between_guards(np.unpackbits, values)
-            state[storage] = values.astype(np.float32) if storage.integer_bits else values
+            state[storage] = values.astype(np.float32) if storage.is_integer else values
         return state
 
 
@@ -214,7 +216,7 @@ def _compare(op, tensor, actual, expected):
     np.testing.assert_allclose(
         actual,
         expected,
-        rtol=tolerance + BFLOAT16_ERROR * tensor.storage.bfloat16,
+        rtol=tolerance + BFLOAT16_ERROR * tensor.storage.is_bfloat16,
         # A GPU flushes subnormal numbers to zero.
         atol=tolerance * small + float(precision.smallest_normal),
         err_msg=f"{type(op).__name__} gave a wrong {tensor.storage.name}",

@@ -36,7 +36,7 @@ class Unfusing(ReferenceBackend):
 
     def bind(self, op, memory):
         steps = op.members if hasattr(op, "unstored") else [op]
-        own = {tensor.storage for _, tensor in op.operands() if not tensor.storage.integer_bits}
+        own = {tensor.storage for _, tensor in op.operands() if not tensor.storage.is_integer}
         placed = {storage: memory[storage] for storage in own}
         for storage in {x.storage for step in steps for _, x in step.operands()} - own:
             placed[storage] = self._outside.setdefault(storage, np.full(storage.size, np.nan))

@@ -5,6 +5,7 @@ from dataclasses import replace
 from grouphead.ir import ops
 from grouphead.ir.expressions import Constant, maximum, where
 from grouphead.ir.ops import LoopWithEpilogue, PooledMap, UnpooledLoop
+from grouphead.ir.tensors import Dtype
 from tests.backends.cases import CASES
 from tests.backends.cases_dense import image, shifted, special, tensor
 from tests.backends.cases_image import pooling_cases
@@ -15,11 +16,11 @@ _BY_NAME = {case.name: case for case in CASES}
 
 def narrowed(case, names):
     """The case, with the storages of these names in bfloat16."""
-    return _retyped(case, names, "bfloat16", bfloat16=True)
+    return _retyped(case, names, "bfloat16", Dtype.BFLOAT16)
 
 
-def _retyped(case, names, label, **element):
-    twins = {s: replace(s, **element) for s in case.storages if s.name in names.split()}
+def _retyped(case, names, label, dtype):
+    twins = {s: replace(s, dtype=dtype) for s in case.storages if s.name in names.split()}
 
     def change(each):
         return replace(each, storage=twins.get(each.storage, each.storage))
@@ -66,7 +67,7 @@ def _transpositions():
 
 
 def _in_bytes(case):
-    return _retyped(case, "choices", "bytes", integer_bits=8)
+    return _retyped(case, "choices", "bytes", Dtype.UINT8)
 
 
 def _eighths(low, high):
@@ -82,7 +83,7 @@ def _masks():
         backward = ops.FusedLoop((ops.Map(dx, dy * mask), ops.Reduce(total, dx * gain)))
         given = {x: _eighths(-1, 1), gain: _eighths(-2, 2), dy: _eighths(1, 4)}
         whole = Case(f"FusedLoop-mask-{name}", (forward, backward), given)
-        return _retyped(whole, "mask", "bits", integer_bits=1)
+        return _retyped(whole, "mask", "bits", Dtype.BIT)
 
     for each in (case("nhwc", (3, 24, 9, 11), True), case("nchw", (3, 5, 12, 14), False)):
         yield from (each, narrowed(each, "x y dy dx"))
@@ -94,10 +95,8 @@ def _masks():
     )
     special_values = Case("Map-mask-special", (ops.Map(mask, x > 0),), {x: special})
     for each in (unaligned, special_values):
-        yield _retyped(each, "mask", "bits", integer_bits=1)
-    yield _retyped(
-        Case("Map-fill", (ops.Map(mask, Constant(255)),)), "mask", "bytes", integer_bits=8
-    )
+        yield _retyped(each, "mask", "bits", Dtype.BIT)
+    yield _retyped(Case("Map-fill", (ops.Map(mask, Constant(255)),)), "mask", "bytes", Dtype.UINT8)
 
 
 # The input's shape, the output's height and width, kernel, stride and pad.

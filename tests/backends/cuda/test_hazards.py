@@ -31,7 +31,7 @@ def moved(case, by=1):
     twins = {
         storage: replace(storage, shape=(storage.size + by,))
         for storage in case.storages
-        if not storage.integer_bits
+        if not storage.is_integer
     }
 
     def move(each):

@@ -46,7 +46,7 @@ def classifier(samples=4, hidden=16):
 
 def narrowed_names(net):
     program, _ = compiled(net, NARROW)
-    return {each.name.partition(",")[0] for each in program.own_storages() if each.bfloat16}
+    return {each.name.partition(",")[0] for each in program.own_storages() if each.is_bfloat16}
 
 
 def test_what_lies_between_products_is_narrowed_and_nothing_else():
@@ -72,7 +72,7 @@ def test_a_target_keeps_its_precision_though_a_convolution_reads_it_too():
     ]
     program, _ = compiled(net, NARROW)
     read = {
-        tensor.storage.name.partition(",")[0]: tensor.storage.bfloat16
+        tensor.storage.name.partition(",")[0]: tensor.storage.is_bfloat16
         for op in all_ops(program.forward)
         if not isinstance(op, ops.ConvForward)
         for tensor in op.reads()
@@ -100,10 +100,10 @@ def test_narrowed_values_take_half_the_arena():
 @pytest.mark.parametrize("seed", range(40))
 def test_each_op_gets_only_the_types_that_it_takes(seed):
     program, _ = compiled(random_net(seed)[0], replace(NARROW, recompute=seed % 2))
-    assert not any(storage.bfloat16 for storage in program.blob_refs)
+    assert not any(storage.is_bfloat16 for storage in program.blob_refs)
     for whole in all_ops(program.forward + program.backward):
         for op in getattr(whole, "members", [whole]):
-            narrow = {name for name, tensor in op.operands() if tensor.storage.bfloat16}
+            narrow = {name for name, tensor in op.operands() if tensor.storage.is_bfloat16}
             if type(op).__name__.startswith("Conv"):
                 assert narrow == dict(op.operands()).keys() - {"dweights", "dbias"}
             elif isinstance(op, ops.Reduce):

@@ -4,23 +4,33 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import Literal
+from enum import Enum
 
 from grouphead.ir.expressions import Shaped
 from grouphead.ir.shapes import Shape, channels_last_strides, contiguous_strides
 
 
+class Dtype(Enum):
+    """How a storage holds its elements. The value is the size of one on a GPU, in bits."""
+
+    FLOAT32 = 32
+    """The back end's real numbers, which tests may make float64."""
+    BFLOAT16 = 16
+    UINT8 = 8
+    BIT = 1
+
+
 @dataclass(frozen=True, eq=False)
 class Storage:
-    """A block of the back end's real numbers. It gets an address when its ops are bound.
+    """A block of elements of one type. It gets an address when its ops are bound.
 
-    Only GPUs meet storages of `bfloat16`, and compute on them in float32. Maps, poolings and the
+    Only GPUs meet storages of bfloat16, and compute on them in float32. Maps, poolings and the
     terms of sums take any mixture. A convolution has them for all but its weights' and bias's
     gradients, or not at all, and its weights then lie as its images do. A matrix product has them
     for both operands, and perhaps for its output, or not at all. No other op has any.
 
-    With `integer_bits` it holds unsigned integers of that size instead, on a back end that declares
-    `stores_integers`. Every view of it is dense and covers all of it. Maps and sums that have a
+    Bytes and bits are only for a back end that declares `stores_integers`.
+    Every view of them is dense and covers all of the storage. Maps and sums that have a
     frame read and write either size, and a pooling's hidden choices may be bytes. Single bits fill
     whole bytes, lowest bit first. Their map, taken alone, has channels or planes of a multiple of
     eight elements, and tensors that start at such a multiple.
@@ -28,8 +38,15 @@ class Storage:
 
     name: str
     shape: Shape
-    bfloat16: bool = False
-    integer_bits: Literal[0, 1, 8] = 0
+    dtype: Dtype = Dtype.FLOAT32
+
+    @property
+    def is_bfloat16(self) -> bool:
+        return self.dtype is Dtype.BFLOAT16
+
+    @property
+    def is_integer(self) -> bool:
+        return self.dtype not in (Dtype.FLOAT32, Dtype.BFLOAT16)
 
     @property
     def size(self) -> int:
@@ -38,7 +55,7 @@ class Storage:
     @property
     def bits(self) -> int:
         """The size of an element on a GPU."""
-        return self.integer_bits or (16 if self.bfloat16 else 32)
+        return self.dtype.value
 
     @property
     def itemsize(self) -> int:
@@ -64,9 +81,9 @@ class Tensor(Shaped):
     offset: int = 0
 
     @staticmethod
-    def new(name: str, shape: Shape) -> Tensor:
+    def new(name: str, shape: Shape, dtype: Dtype = Dtype.FLOAT32) -> Tensor:
         """The whole of a fresh storage, in row-major order."""
-        return Tensor(shape, Storage(name, shape), contiguous_strides(shape))
+        return Tensor(shape, Storage(name, shape, dtype), contiguous_strides(shape))
 
     @property
     def size(self) -> int:

@@ -96,9 +96,9 @@ def locate(tensor: Tensor, memory: Buffers) -> Array:
     A kernel would not notice an overrun.
     """
     buffer = memory[tensor.storage]
-    if tensor.storage.integer_bits:
+    if tensor.storage.is_integer:
         return buffer.view(np.uint8)[: tensor.storage.nbytes]
-    if tensor.storage.bfloat16:
+    if tensor.storage.is_bfloat16:
         buffer = buffer.view(np.uint16)
     reaches = [(n - 1) * stride for n, stride in zip(tensor.shape, tensor.strides, strict=True)]
     lowest = tensor.offset + sum(reach for reach in reaches if reach < 0)

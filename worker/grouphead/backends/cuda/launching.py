@@ -55,9 +55,9 @@ def _read(file: str) -> str:
 
 def c_type(tensor: Tensor) -> str:
     """Bits are reached through the bytes that hold them."""
-    if tensor.storage.integer_bits:
+    if tensor.storage.is_integer:
         return "byte"
-    return "bfloat16" if tensor.storage.bfloat16 else "float"
+    return "bfloat16" if tensor.storage.is_bfloat16 else "float"
 
 
 def blocks(count: int, per_block: int = THREADS) -> int:

@@ -91,7 +91,7 @@ def _readers_without(listing: Listing, index: int, op: Map) -> dict[int, Op]:
     source = op.expression
     if isinstance(source, Tensor) and _is_like(source, op.out):
         return {each: redirected(reader, op.out, source) for each, reader in readers.items()}
-    if sum(not storage.integer_bits for storage in full_inputs(op, op.out.size)) > 1:
+    if sum(not storage.is_integer for storage in full_inputs(op, op.out.size)) > 1:
         return {}
     changed = {each: new for each, reader in readers.items() if (new := inlined(reader, op))}
     return changed if len(changed) == len(readers) else {}

@@ -8,7 +8,7 @@ from grouphead.compiler.program import Listing, Program
 from grouphead.ir.expressions import Apply, Constant, Expr, Function, nodes, substitute
 from grouphead.ir.frames import frame_of
 from grouphead.ir.ops import Map, Op, PoolForward, Reduce
-from grouphead.ir.tensors import Storage, Tensor
+from grouphead.ir.tensors import Dtype, Storage, Tensor
 
 _COMPARISONS = {Function.GREATER, Function.GREATER_EQUAL, Function.EQUAL, Function.NOT_EQUAL}
 
@@ -23,7 +23,7 @@ def store_integers(program: Program) -> Program:
 def _choose_in_bytes(program: Program) -> Program:
     listing = Listing(program)
     twins = {
-        op.notes.storage: replace(op.notes.storage, bfloat16=False, integer_bits=8)
+        op.notes.storage: replace(op.notes.storage, dtype=Dtype.UINT8)
         for op in listing.ops
         if isinstance(op, PoolForward)
         and op.notes
@@ -86,5 +86,5 @@ def _can_keep_mask(writer: Op, value: Tensor) -> bool:
 
 
 def _new_mask(value: Tensor) -> Tensor:
-    storage = Storage(f"{value.storage.name}, mask", value.storage.shape, integer_bits=1)
+    storage = Storage(f"{value.storage.name}, mask", value.storage.shape, Dtype.BIT)
     return replace(value, storage=storage)

@@ -165,7 +165,7 @@ def _is_small(op: Map | Reduce, channels: int) -> bool:
     """Whether the op maps scalars, or vectors that each have one number for a channel."""
     if not isinstance(op, Map) or op.out.size not in (1, channels):
         return False
-    if any(tensor.storage.integer_bits for _, tensor in op.operands()):
+    if any(tensor.storage.is_integer for _, tensor in op.operands()):
         return False
     frame = frame_of([op])
     return frame is not None and frame.channels == 1

@@ -62,7 +62,7 @@ def poison_freed(program: Program, reuse: Reuse) -> Program:
     replaced = {index: [op] for index, op in enumerate(listing.ops)}
     for storage, (_, last) in lifetimes(program, reuse).items():
         if last in replaced:
-            poison = Constant(2**storage.integer_bits - 1 or math.nan)
+            poison = Constant(2**storage.bits - 1 if storage.is_integer else math.nan)
             replaced[last].append(Map(Tensor((storage.size,), storage, (1,)), poison))
     return listing.rebuild(replaced)
 

@@ -11,7 +11,7 @@ from grouphead.compiler.program import Listing, Program
 from grouphead.ir.expressions import Constant
 from grouphead.ir.ops import ConvBackwardWeights, ConvForward, Map, Op
 from grouphead.ir.shapes import channels_last_strides, padded_shape
-from grouphead.ir.tensors import Storage, Tensor
+from grouphead.ir.tensors import Dtype, Storage, Tensor
 from grouphead.ir.wiring import Value
 
 
@@ -54,7 +54,7 @@ def _operands(op: Op) -> dict[str, Tensor]:
         return {}
     weights = op.weights if isinstance(op, ConvForward) else op.dweights
     has_few = padded_shape(op.x.shape) and padded_shape(weights.shape)
-    if not (has_few and op.channels_last and op.x.storage.bfloat16):
+    if not (has_few and op.channels_last and op.x.storage.is_bfloat16):
         return {}
     return {"x": op.x, "weights": weights} if isinstance(op, ConvForward) else {"x": op.x}
 
@@ -96,7 +96,7 @@ def _takes_whole(copy: Map | None, listing: Listing) -> bool:
 def _padded(tensor: Tensor) -> Tensor:
     shape = padded_shape(tensor.shape)
     assert shape is not None
-    storage = Storage(f"{tensor.storage.name}, padded", shape, bfloat16=True)
+    storage = Storage(f"{tensor.storage.name}, padded", shape, Dtype.BFLOAT16)
     return Tensor(shape, storage, channels_last_strides(shape))
 
 

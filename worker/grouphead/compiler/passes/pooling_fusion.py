@@ -20,7 +20,7 @@ from grouphead.ir.ops import (
     Reduce,
     UnpooledLoop,
 )
-from grouphead.ir.tensors import Tensor
+from grouphead.ir.tensors import Dtype, Tensor
 
 _MOST_VECTORS = 5
 """A `PooledMap` reads its vectors again for each window, and keeps them in registers."""
@@ -46,7 +46,7 @@ def fuse_poolings(program: Program) -> Program:
 
 def _suits(op: PoolForward | PoolBackward, large: Tensor, small: Tensor) -> bool:
     """Where the pooling shrinks nothing, the work done again costs more than the trips saved."""
-    has_bytes = op.choices is not None and op.choices.storage.integer_bits == 8
+    has_bytes = op.choices is not None and op.choices.storage.dtype is Dtype.UINT8
     return has_bytes and op.channels_last and 2 * small.size <= large.size
 
 
@@ -95,5 +95,5 @@ def _can_gather(loop: FusedLoop, dx: Tensor) -> bool:
         frame is not None
         and frame.shape == dx.shape
         and all(tensor == dx for tensor in loop.reads() if tensor.storage is dx.storage)
-        and not any(tensor.storage.integer_bits for tensor in loop.writes())
+        and not any(tensor.storage.is_integer for tensor in loop.writes())
     )

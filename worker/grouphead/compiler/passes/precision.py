@@ -14,7 +14,7 @@ from grouphead.compiler.parameters import ParameterUse
 from grouphead.compiler.program import Listing, Program
 from grouphead.ir import ops
 from grouphead.ir.shapes import channels_last_strides
-from grouphead.ir.tensors import Storage, Tensor
+from grouphead.ir.tensors import Dtype, Storage, Tensor
 
 _CONVOLUTIONS = (ops.ConvForward, ops.ConvBackwardData, ops.ConvBackwardWeights)
 _PRODUCTS = (*_CONVOLUTIONS, ops.MatMul)
@@ -26,7 +26,7 @@ _LEAST_MATRIX_SIDE = 256
 
 def use_bfloat16(program: Program) -> Program:
     listing = Listing(program)
-    twins = {storage: replace(storage, bfloat16=True) for storage in _narrowed(program, listing)}
+    twins = {each: replace(each, dtype=Dtype.BFLOAT16) for each in _narrowed(program, listing)}
     listing.ops = [
         op.with_tensors(lambda each: replace(each, storage=twins.get(each.storage, each.storage)))
         for op in listing.ops
@@ -129,7 +129,7 @@ class _Copies:
         after: list[ops.Op] = []
         changes = {}
         for name, tensor in op.operands():
-            if name not in _needed(op) or tensor.storage.bfloat16:
+            if name not in _needed(op) or tensor.storage.is_bfloat16:
                 continue
             if name in op.outputs:
                 changes[name] = _twin(tensor)
@@ -155,5 +155,5 @@ class _Copies:
 
 
 def _twin(tensor: Tensor) -> Tensor:
-    storage = Storage(f"{tensor.storage.name}, bfloat16", (tensor.size,), bfloat16=True)
+    storage = Storage(f"{tensor.storage.name}, bfloat16", (tensor.size,), Dtype.BFLOAT16)
     return Tensor(tensor.shape, storage, tensor.strides)

@@ -90,7 +90,7 @@ def _in_scratch(
 ) -> tuple[Tensor, Buffers]:
     """Temporary weights in the images' layout, and the op's memory with them in it."""
     strides = channels_last_strides if op.channels_last else contiguous_strides
-    storage = Storage("weights", shape, typed_as.storage.bfloat16)
+    storage = Storage("weights", shape, typed_as.storage.dtype)
     placed = memory_of(op, memory) | {storage: gpu.scratch(storage.reals)[0]}
     return Tensor(shape, storage, strides(shape)), placed
 
@@ -111,7 +111,7 @@ def _problem(gpu: Gpu, op: _Convolution) -> ConvProblem:
         op.geometry,
         shapes,
         op.channels_last,
-        "bfloat16" if image.storage.bfloat16 else "tf32" if gpu.numerics.tf32 else "float32",
+        "bfloat16" if image.storage.is_bfloat16 else "tf32" if gpu.numerics.tf32 else "float32",
         gpu.numerics.deterministic,
     )
     # Asking for fusion could rule out the engines that are made for groups.

@@ -239,4 +239,4 @@ def _call(node: Apply, operands: Iterable[str]) -> str:
 def _as_stored(out: Tensor, text: str) -> str:
     if out.storage.bits == 1:
         return f"function::not_equal({text}, 0)"
-    return f"rounded({text})" if out.storage.bfloat16 else text
+    return f"rounded({text})" if out.storage.is_bfloat16 else text

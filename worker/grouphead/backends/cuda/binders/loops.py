@@ -68,7 +68,7 @@ def bind_loop(gpu: Gpu, op: FusedLoop | UnpooledLoop, memory: Buffers) -> Launch
 
 def widest_pack(run: int, tensors: Sequence[Tensor], memory: Buffers) -> int:
     """The reals decide, since integers are few bytes and always aligned."""
-    reals = [tensor for tensor in tensors if not tensor.storage.integer_bits]
+    reals = [tensor for tensor in tensors if not tensor.storage.is_integer]
     return pack_width(run, reals, memory) if reals else math.gcd(run, _BYTE)
 
 
