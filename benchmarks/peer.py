@@ -46,11 +46,12 @@ class Training:
         )
 
     def step(self) -> None:
-        pixels, labels = self._next_batch()
-        images = (pixels * 2**-8).permute(0, 3, 1, 2)
+        inputs, labels = self._next_batch()
+        if inputs.dtype == torch.uint8:
+            inputs = (inputs * 2**-8).permute(0, 3, 1, 2)
         self._optimizer.zero_grad()
         with self._autocast:
-            loss = self._net(images, labels)
+            loss = self._net(inputs, labels)
         loss.backward()
         self._optimizer.step()
 

@@ -1,4 +1,4 @@
-"""A job's samples for PyTorch: bytes with their channels last, and labels, on the device."""
+"""A job's samples for PyTorch, on the device: words, or bytes with their channels last."""
 
 import json
 import os
@@ -11,24 +11,34 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset, RandomSampler
 
+from benchmarks.sizes import changing_images
+
 Batch = tuple[torch.Tensor, torch.Tensor]
 
 _MOST_LOADERS = 16
 
 
 def batches(job: Path, size: int, device: str) -> Callable[[], Batch]:
-    train = json.loads(job.read_text())["data"]["train"]
+    train = json.loads(job.read_text()).get("data", {}).get("train")
+    if train is None:
+        samples = changing_images()
+        return lambda: _on_device(*next(samples), device)
     if train["format"] == "image_folder":
         return _from_photos(Photos(Path(train["path"]), train["transform"]), size, device)
     with np.load(job.with_name(train["path"])) as data:
-        images = torch.tensor(data["data"], device=device).permute(0, 2, 3, 1).contiguous()
-        labels = torch.tensor(data["label"], device=device)
+        inputs, labels = _on_device(data["data"], data["label"], device)
 
     def draw() -> Batch:
         chosen = torch.randint(len(labels), (size,), device=device)
-        return images[chosen], labels[chosen]
+        return inputs[chosen], labels[chosen]
 
     return draw
+
+
+def _on_device(inputs: np.ndarray, labels: np.ndarray, device: str) -> Batch:
+    if inputs.ndim == 4:
+        inputs = np.ascontiguousarray(inputs.transpose(0, 2, 3, 1))
+    return torch.tensor(inputs, device=device), torch.tensor(labels, device=device)
 
 
 class Photos(Dataset):

@@ -12,8 +12,18 @@ from benchmarks.turns import ROOT, Contestant, Record, interleave, with_threads
 from benchmarks.workloads import WORKLOADS
 
 _TUNED_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(16 << 30)}
+_PEERS = {
+    "eager": ("PyTorch", "eager", {}),
+    "tuned": ("PyTorch, tuned malloc", "eager", _TUNED_MALLOC),
+    "graphs": ("PyTorch, CUDA graphs", "graphs", {}),
+    "compiled": ("PyTorch, torch.compile", "default", {}),
+    "autotuned": ("PyTorch, max-autotune", "max-autotune", {}),
+}
+"""Each one's title, mode and environment. Eager PyTorch always runs, as the measure of the rest."""
+
+_USUAL_PEERS = {"cpu": ["tuned", "compiled"], "cuda": ["graphs", "autotuned"]}
 _COLUMNS = (
-    "| Net (batch) | Contestant | Median ms | Least to most | Images/s | Over PyTorch's time "
+    "| Net (batch) | Contestant | Median ms | Least to most | Samples/s | Over PyTorch's time "
     "| Peak MiB | Share of matrix rate |\n" + "|---" * 8 + "|"
 )
 
@@ -27,7 +37,11 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--turns", type=int, default=9)
     parser.add_argument("--low-memory", action="store_true", help="also time memory: low")
+    parser.add_argument("--against", nargs="+", help="the peers: " + ", ".join(_PEERS))
     arguments = parser.parse_args()
+    arguments.against = arguments.against or _USUAL_PEERS[arguments.device]
+    if unknown := set(arguments.against) - _PEERS.keys():
+        parser.error(f"there is no peer {min(unknown)}")
     if unknown := set(arguments.nets) - WORKLOADS.keys():
         parser.error(f"there is no net {min(unknown)}")
     command = [
@@ -61,12 +75,10 @@ def _compare(name: str, folder: Path, arguments: argparse.Namespace, rate: float
         [arguments.peer, "-m", "benchmarks.peer"],
     )
     normal = job("normal")
-    contestants = {"PyTorch": Contestant([*peer, *normal, "eager"])}
-    if on_gpu:
-        contestants["PyTorch, CUDA graphs"] = Contestant([*peer, *normal, "graphs"])
-        contestants["PyTorch, torch.compile"] = Contestant([*peer, *normal, "max-autotune"])
-    else:
-        contestants["PyTorch, tuned malloc"] = Contestant([*peer, *normal, "eager"], _TUNED_MALLOC)
+    contestants = {
+        title: Contestant([*peer, *normal, mode], environment)
+        for title, mode, environment in map(_PEERS.get, ["eager", *arguments.against])
+    }
     contestants["Grouphead"] = Contestant([*ours, *normal])
     if arguments.low_memory:
         contestants["Grouphead, memory: low"] = Contestant([*ours, *job("low")])
