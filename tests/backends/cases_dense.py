@@ -18,8 +18,10 @@ from grouphead.ir.expressions import (
     not_equal,
     where,
 )
+from grouphead.ir.products import transposed
 from grouphead.ir.shapes import channels_last_strides
 from grouphead.ir.tensors import Tensor
+from grouphead.ir.views import expanded, permuted
 from tests.backends.harness import Case, fixed, normal
 
 SPECIAL = np.array([np.nan, -np.inf, -100, -2.5, -2, -1, -0.5, -0.0, 0, 0.25, 1, 2, 3, 100, np.inf])
@@ -199,6 +201,42 @@ def _matmuls():
         yield Case(name, (op,))
     a = tensor("a", 9, 17)
     yield Case("with-itself", (ops.MatMul(tensor("out", 9, 9), a, a.transpose()),))
+    for (name, operands), accumulate in itertools.product(_batches().items(), (False, True)):
+        yield Case(f"{name}{'-accumulate' * accumulate}", (ops.MatMul(*operands, accumulate),))
+
+
+def heads(name, part, parts, width):
+    """Of 2 samples of 5 rows, each `parts` x 3 heads x `width`, one part as (2, 3, 5, width)."""
+    rows = tensor(name, 2, 5, 3 * parts, width).narrow(2, 3 * part, 3)
+    return permuted(rows, (0, 2, 1, 3))
+
+
+def _batches():
+    def gaps(name, rows, columns):
+        return tensor(name, rows, columns + 3).narrow(1, 2, columns)
+
+    a, b, out = tensor("a", 2, 3, 5, 7), tensor("b", 2, 3, 7, 4), tensor("out", 2, 3, 5, 4)
+    wide, scores = tensor("wide", 2, 3, 5, 8), tensor("scores", 2, 3, 5, 5)
+    return {
+        "pitches": (gaps("out", 5, 4), gaps("a", 7, 5).transpose(), gaps("b", 7, 4)),
+        "pitches-vectors": (gaps("out", 5, 1), gaps("a", 5, 7), gaps("b", 7, 1)),
+        "pitches-row": (
+            gaps("out", 4, 1).transpose(),
+            gaps("a", 7, 1).transpose(),
+            gaps("b", 7, 4),
+        ),
+        "by-columns": (tensor("out", 4, 5).transpose(), tensor("a", 5, 7), tensor("b", 7, 4)),
+        "batch": (out, a, b),
+        "batch-turned": (transposed(tensor("out", 2, 3, 7, 7)), transposed(a), a),
+        "batch-shared": (out, tensor("a", 5, 7), b),
+        "batch-repeated": (out, a, expanded(tensor("b", 7, 4), b.shape)),
+        "batch-outer": (out, tensor("a", 2, 1, 5, 8), tensor("b", 3, 8, 4)),
+        "batch-alike": (out, tensor("a", 5, 7), tensor("b", 7, 4)),
+        "batch-dots": (tensor("out", 6, 1, 1), tensor("a", 6, 1, 7), tensor("b", 6, 7, 1)),
+        "heads": (heads("out", 0, 1, 8), wide, tensor("b", 2, 3, 8, 8)),
+        "heads-scores": (scores, heads("qkv", 0, 3, 8), transposed(heads("qkv", 1, 3, 8))),
+        "heads-odd": (heads("out", 1, 3, 7), transposed(scores), heads("qkv", 2, 3, 7)),
+    }
 
 
 def _softmaxes():

@@ -64,7 +64,9 @@ def _reduce(op, read):
 
 
 def _matmul(op, read):
-    product = sum(map(np.outer, read(op.a).T, read(op.b)))
+    a, b = read(op.a), read(op.b)
+    terms = (a[..., :, k, None] * b[..., None, k, :] for k in range(a.shape[-1]))
+    product = np.broadcast_to(sum(terms), op.out.shape)
     return {op.out: product + (read(op.out) if op.accumulate else 0)}
 
 

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import itertools
-from ctypes import POINTER, c_int, c_size_t, c_void_p
+from ctypes import POINTER, c_int, c_longlong, c_size_t, c_void_p
 
 import numpy as np
 
@@ -59,25 +59,55 @@ def sgemm(handle, op_a, op_b, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc):
 
 
 def gemm(handle, op_a, op_b, m, n, k, alpha, *others):
-    queue = queue_of(handle)
-    a, b, beta, c, (compute, algorithm) = (
-        others[:3],
-        others[3:6],
-        others[6],
-        others[7:10],
-        others[10:],
-    )
+    a, b, beta, c, ending = others[:3], others[3:6], others[6], others[7:10], others[10:]
+    _multiply(handle, op_a, op_b, m, n, k, alpha, a, b, beta, c, *ending, lambda x: [x[0]])
+
+
+def gemm_strided(handle, op_a, op_b, m, n, k, alpha, *others):
+    a, b, beta, c, (count, *ending) = others[:4], others[4:8], others[8], others[9:13], others[13:]
+
+    def starts(matrix):
+        address, kind, _, stride = matrix
+        return [address + i * stride * np.dtype(_TYPES[kind]).itemsize for i in range(count)]
+
+    _multiply(handle, op_a, op_b, m, n, k, alpha, a, b, beta, c, *ending, starts)
+
+
+def gemm_listed(handle, op_a, op_b, m, n, k, alpha, *others):
+    a, b, beta, c, (count, *ending) = others[:3], others[3:6], others[6], others[7:10], others[10:]
+
+    def starts(matrix):
+        table = memory.floats(matrix[0], [count], "cuBLAS's table of addresses", dtype=np.uint64)
+        if (table % 16).any():
+            raise MisuseError("the addresses in a table must be multiples of 16")
+        return table.tolist()
+
+    _multiply(handle, op_a, op_b, m, n, k, alpha, a, b, beta, c, *ending, starts, tables=True)
+
+
+def _multiply(handle, op_a, op_b, m, n, k, alpha, a, b, beta, c, *others, tables=False):
+    queue, (compute, algorithm, starts) = queue_of(handle), others
     if (a[1], b[1], c[1], compute) not in _COMBINATIONS or algorithm != -1:
         raise MisuseError(f"cuBLAS has no product of types {a[1], b[1], c[1]} in {compute}")
     if c[1] == 14 and not _mode_of_handle.get(handle, 0) & _WIDE_REDUCTIONS:
         raise MisuseError("in this math mode, cuBLAS may add up the parts of a sum in bfloat16")
     alpha, beta = (ctypes.c_float.from_address(factor).value for factor in (alpha, beta))
-    a, b, c = _matrix("A", *a, m, k, op_a), _matrix("B", *b, k, n, op_b), _matrix("C", *c, m, n, 0)
     read = rounding.to_tf32 if compute == _COMPUTE_TF32 else rounding.read
+
+    def locate():
+        if len(set(starts(c))) < len(starts(c)):
+            raise MisuseError("the products of a batch must not share an output")
+        shapes = (("A", a, (m, k, op_a)), ("B", b, (k, n, op_b)), ("C", c, (m, n, 0)))
+        return [[_matrix(name, at, *x[1:3], *form) for at in starts(x)] for name, x, form in shapes]
+
+    # A table is read on the device, when the work runs.
+    located = None if tables else locate()
 
     @np.errstate(all="ignore")
     def run():
-        rounding.write(c, alpha * (read(a) @ read(b)) + (beta * rounding.read(c) if beta else 0))
+        for x, y, z in zip(*(located or locate()), strict=True):
+            total = alpha * (read(x) @ read(y)) + (beta * rounding.read(z) if beta else 0)
+            rounding.write(z, total)
 
     queue.launch(run, "cuBLAS")
 
@@ -108,6 +138,8 @@ def _set_workspace(handle, address, size):
 
 _MATRIX = (c_void_p, c_int)
 _TYPED = (c_void_p, c_int, c_int)
+_STRIDED = (*_TYPED, c_longlong)
+_SHAPE = (c_void_p, *[c_int] * 5, c_void_p)
 _FUNCTIONS = {
     "cublasCreate_v2": (_create_at, [POINTER(c_void_p)]),
     "cublasDestroy_v2": (destroy, [c_void_p]),
@@ -121,6 +153,14 @@ _FUNCTIONS = {
     "cublasGemmEx": (
         gemm,
         [c_void_p, *[c_int] * 5, c_void_p, *_TYPED, *_TYPED, c_void_p, *_TYPED, c_int, c_int],
+    ),
+    "cublasGemmBatchedEx": (
+        gemm_listed,
+        [*_SHAPE, *_TYPED, *_TYPED, c_void_p, *_TYPED, c_int, c_int, c_int],
+    ),
+    "cublasGemmStridedBatchedEx": (
+        gemm_strided,
+        [*_SHAPE, *_STRIDED, *_STRIDED, c_void_p, *_STRIDED, c_int, c_int, c_int],
     ),
 }
 _callbacks = []

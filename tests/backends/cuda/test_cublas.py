@@ -13,6 +13,8 @@ pytestmark = pytest.mark.nvidia
 
 C_TYPES = {
     "int": {ctypes.c_int},
+    "longlong": {ctypes.c_longlong},
+    "void*const": {ctypes.c_void_p},
     "size_t": {ctypes.c_size_t},
     "cublasOperation_t": {ctypes.c_int},
     "cublasComputeType_t": {ctypes.c_int},
@@ -42,6 +44,7 @@ def header():
 @pytest.mark.parametrize("name", cublas.PROTOTYPES)
 def test_prototype_matches_the_header(header, name):
     [(result, parameters)] = re.findall(rf"(\w+\*?)\s+{name}\(([^)]*)\);", header)
+    parameters = parameters.replace("long long int", "longlong").replace("* const", "*const")
     declared = [result, *(each.split()[-2] for each in parameters.split(","))]
     ours = [cublas.PROTOTYPES[name][0], *cublas.PROTOTYPES[name][1]]
     for c_type, our_type in zip(declared, ours, strict=True):

@@ -24,6 +24,19 @@ FORWARD(cublasGemmEx,
          int c_type, int ldc, int compute, int algorithm),
         (handle, op_a, op_b, m, n, k, alpha, a, a_type, lda, b, b_type, ldb, beta, c, c_type, ldc,
          compute, algorithm))
+FORWARD(cublasGemmBatchedEx,
+        (Handle handle, int op_a, int op_b, int m, int n, int k, const void* alpha, const void* a,
+         int a_type, int lda, const void* b, int b_type, int ldb, const void* beta, void* c,
+         int c_type, int ldc, int count, int compute, int algorithm),
+        (handle, op_a, op_b, m, n, k, alpha, a, a_type, lda, b, b_type, ldb, beta, c, c_type, ldc,
+         count, compute, algorithm))
+FORWARD(cublasGemmStridedBatchedEx,
+        (Handle handle, int op_a, int op_b, int m, int n, int k, const void* alpha, const void* a,
+         int a_type, int lda, long long a_stride, const void* b, int b_type, int ldb,
+         long long b_stride, const void* beta, void* c, int c_type, int ldc, long long c_stride,
+         int count, int compute, int algorithm),
+        (handle, op_a, op_b, m, n, k, alpha, a, a_type, lda, a_stride, b, b_type, ldb, b_stride,
+         beta, c, c_type, ldc, c_stride, count, compute, algorithm))
 
 // Where the real library has a name for each status, this gives the reason for the last refusal.
 char emulated_refusal[512];

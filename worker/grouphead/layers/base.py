@@ -13,6 +13,7 @@ from pydantic import BeforeValidator
 from grouphead.ir import ops
 from grouphead.ir.shapes import Shape, describe
 from grouphead.ir.tensors import Tensor
+from grouphead.ir.views import permuted as permuted
 from grouphead.layers.fillers import Filler
 from grouphead.spec.base import Repeated, Spec, Upper
 from grouphead.spec.net import Phase
@@ -195,11 +196,6 @@ def require_same_shapes(bottoms: Sequence[Shape]) -> None:
 
 def with_length(shape: Shape, axis: int, length: int) -> Shape:
     return (*shape[:axis], length, *shape[axis + 1 :])
-
-
-def permuted(tensor: Tensor, order: Shape) -> Tensor:
-    shape, strides = (tuple(each[i] for i in order) for each in (tensor.shape, tensor.strides))
-    return replace(tensor, shape=shape, strides=strides)
 
 
 def box(tensor: Tensor, corner: Shape, shape: Shape) -> Tensor:

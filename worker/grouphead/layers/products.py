@@ -1,16 +1,14 @@
 """Matrix products: with learned weights, which is the fully connected layer, or of two bottoms."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import ClassVar
 
-import numpy as np
-
-from grouphead.ir.expressions import Constant
 from grouphead.ir.ops import Map, MatMul, Reduce
+from grouphead.ir.products import product, transposed
 from grouphead.ir.shapes import Shape, describe
 from grouphead.ir.tensors import Tensor
-from grouphead.layers.arithmetic import broadcast, mismatch, same_rank
+from grouphead.layers.arithmetic import broadcast, mismatch
 from grouphead.layers.base import (
     DeclaredParameter,
     LayerType,
@@ -95,43 +93,18 @@ class MatrixProduct(LayerType):
         return [(*broadcast([a[:-2], b[:-2]], bottoms), rows, columns)]
 
     def forward(self, io: Operands) -> Ops:
-        for y, a, b in self._matrices(io.top[0], io.bottom):
-            yield MatMul(y, _turned(a, self.transpose_a), _turned(b, self.transpose_b))
+        yield from product(io.top[0], *self._factors(io.bottom))
 
     def backward(self, io: Operands) -> Ops:
-        flags = (self.transpose_a, self.transpose_b)
-        for index, diff in enumerate(io.bottom_diff):
-            if diff is None:
-                continue
-            yield Map(diff, Constant(0))
-            pair = [diff if i == index else bottom for i, bottom in enumerate(io.bottom)]
-            for dy, *matrices in self._matrices(io.top_diff[0], pair):
-                other = _turned(matrices[1 - index], not flags[1 - index])
-                left, right = (other, dy) if index else (dy, other)
-                if flags[index]:
-                    left, right = right.transpose(), left.transpose()
-                yield MatMul(matrices[index], left, right, accumulate=True)
+        (a, b), (da, db), dy = self._factors(io.bottom), io.bottom_diff, io.top_diff[0]
+        if da:
+            yield from product(_turned(da, self.transpose_a), dy, transposed(b))
+        if db:
+            yield from product(_turned(db, self.transpose_b), transposed(a), dy)
 
-    def _matrices(self, top: Tensor, pair: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-        """Each matrix of the top, with the two that make it."""
-        a, b = pair
-        if len(b.shape) == 2 and not self.transpose_a:
-            rows = math.prod(a.shape[:-1])
-            yield [top.reshape(rows, top.shape[-1]), a.reshape(rows, a.shape[-1]), b]
-            return
-        shapes = same_rank([top.shape, a.shape, b.shape])
-        for place in np.ndindex(top.shape[:-2]):
-            yield [
-                _matrix_at(each.reshape(*shape), place)
-                for each, shape in zip((top, a, b), shapes, strict=True)
-            ]
+    def _factors(self, bottoms: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        return _turned(bottoms[0], self.transpose_a), _turned(bottoms[1], self.transpose_b)
 
 
-def _matrix_at(stack: Tensor, place: Shape) -> Tensor:
-    for axis, index in enumerate(place):
-        stack = stack.narrow(axis, index % stack.shape[axis], 1)
-    return stack.reshape(*stack.shape[-2:])
-
-
-def _turned(matrix: Tensor, transpose: bool) -> Tensor:
-    return matrix.transpose() if transpose else matrix
+def _turned(stack: Tensor, transpose: bool) -> Tensor:
+    return transposed(stack) if transpose else stack

@@ -199,14 +199,14 @@ def test_every_pass_of_a_real_job_is_on_tensor_cores(
 ):
     products, bind = set(), Cublas.bind_product
 
-    def note_product(cublas, out, a, b, accumulate, *, tf32):
+    def note_product(cublas, out, a, b, accumulate, *, tf32, count):
         """A 1 x 1 convolution's backward pass that adds to a gradient has a row for each pixel."""
         if accumulate and out.rows > batch and not a.transposed:
             widths = {a.buffer.itemsize, b.buffer.itemsize}
             assert widths == {2} if precision == "bfloat16" else tf32
             side = math.isqrt(out.rows // batch)
             products.add(((batch, a.columns, side, side), (a.columns, out.columns, 1, 1)))
-        return bind(cublas, out, a, b, accumulate, tf32=tf32)
+        return bind(cublas, out, a, b, accumulate, tf32=tf32, count=count)
 
     monkeypatch.setattr(Cublas, "bind_product", note_product)
     settings = {"batch_size": batch, "precision": precision, "deterministic": deterministic}

@@ -17,6 +17,7 @@ from grouphead.backends.cpu import (
     library,
     normalization,
     pooling,
+    products,
 )
 from grouphead.backends.cpu.codegen import OpenMpPool
 from grouphead.backends.cpu.engine import Engine
@@ -34,7 +35,7 @@ GENERATED_BINDERS: Mapping[type[ops.Op], Callable[[OpenMpPool, Any, Buffers], La
 
 ONEDNN_BINDERS: Mapping[type[ops.Op], Callable[[Engine, Any, Buffers], Launch]] = {
     ops.Map: convolution.bind_reorder,
-    ops.MatMul: convolution.bind_matmul,
+    ops.MatMul: products.bind_matmul,
     ops.ConvForward: convolution.bind_forward,
     ops.ConvBackwardData: convolution.bind_backward_data,
     ops.ConvBackwardWeights: convolution.bind_backward_weights,

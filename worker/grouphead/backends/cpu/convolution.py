@@ -1,4 +1,4 @@
-"""oneDNN's products, convolution and matrix multiplication, and its changes of layout.
+"""oneDNN's convolutions, and its changes of layout.
 
 A convolution's weights are reordered at each launch between Caffe's layout and the kernel's.
 """
@@ -97,18 +97,6 @@ def bind_backward_weights(engine: Engine, op: ops.ConvBackwardWeights, memory: B
         arrays[ArgumentRole.DIFF_BIAS] = staged[size : size + filters]
         additions.append(functools.partial(np.add, dbias, arrays[ArgumentRole.DIFF_BIAS], dbias))
     return in_order([plan.bind(arrays), *additions])
-
-
-def bind_matmul(engine: Engine, op: ops.MatMul, memory: Buffers) -> Launch:
-    (rows, inner), columns = op.a.shape, op.b.shape[1]
-    (flip_a, pitch_a), (flip_b, pitch_b) = _orientation(op.a), _orientation(op.b)
-    out, a, b = (view(tensor, memory).ctypes for tensor in (op.out, op.a, op.b))
-    product = (flip_a, flip_b, rows, columns, inner, 1.0, a, pitch_a, b, pitch_b)
-    return functools.partial(engine.library.dnnl_sgemm, *product, op.accumulate, out, columns)
-
-
-def _orientation(matrix: Tensor) -> tuple[bytes, int]:
-    return (b"N", matrix.shape[1]) if matrix.is_contiguous else (b"T", matrix.shape[0])
 
 
 def bind_reorder(engine: Engine, op: ops.Map, memory: Buffers) -> Launch:

@@ -2,7 +2,7 @@
 
 import ctypes
 import weakref
-from ctypes import POINTER, byref, c_char_p, c_float, c_int, c_size_t, c_void_p
+from ctypes import POINTER, byref, c_char_p, c_float, c_int, c_longlong, c_size_t, c_void_p
 from typing import NamedTuple
 
 from grouphead.backends.base import Array, Launch
@@ -17,7 +17,9 @@ MATH_DISALLOW_REDUCED_PRECISION_REDUCTION = 16
 R_32F, R_16BF = 0, 14
 
 _MATRIX = (c_void_p, c_int, c_int)
+_STRIDED = (*_MATRIX, c_longlong)
 _FACTOR = POINTER(c_float)
+_SHAPE = (c_void_p, *[c_int] * 5)
 
 PROTOTYPES = {
     "cublasCreate_v2": (c_int, [POINTER(c_void_p)]),
@@ -28,31 +30,44 @@ PROTOTYPES = {
     "cublasSetWorkspace_v2": (c_int, [c_void_p, c_void_p, c_size_t]),
     "cublasGemmEx": (
         c_int,
-        [c_void_p, *[c_int] * 5, _FACTOR, *_MATRIX, *_MATRIX, _FACTOR, *_MATRIX, c_int, c_int],
+        [*_SHAPE, _FACTOR, *_MATRIX, *_MATRIX, _FACTOR, *_MATRIX, c_int, c_int],
+    ),
+    "cublasGemmBatchedEx": (
+        c_int,
+        [*_SHAPE, _FACTOR, *_MATRIX, *_MATRIX, _FACTOR, *_MATRIX, c_int, c_int, c_int],
+    ),
+    "cublasGemmStridedBatchedEx": (
+        c_int,
+        [*_SHAPE, _FACTOR, *_STRIDED, *_STRIDED, _FACTOR, *_STRIDED, c_int, c_int, c_int],
     ),
 }
 """Each function's result and arguments."""
 
 
 class Matrix(NamedTuple):
-    """A dense matrix, stored row by row or, if `transposed`, column by column.
+    """The first matrix of a batch, stored row by row or, if `transposed`, column by column.
 
-    A buffer of two-byte elements holds bfloat16.
+    A buffer of two-byte elements holds bfloat16. The other matrices follow at a `stride`, or are
+    wherever `table`, an array of addresses on the device, says.
     """
 
     buffer: Array
     rows: int
     columns: int
     transposed: bool
+    pitch: int
+    stride: int | None = None
+    table: Array = None
 
     @property
     def operation(self) -> int:
         return OP_T if self.transposed else OP_N
 
     @property
-    def arguments(self) -> tuple[int, int, int]:
+    def arguments(self) -> tuple[int, ...]:
         kind = R_16BF if self.buffer.itemsize == 2 else R_32F
-        return self.buffer.data.ptr, kind, self.rows if self.transposed else self.columns
+        start = (self.buffer if self.table is None else self.table).data.ptr
+        return start, kind, self.pitch, *(() if self.stride is None else (self.stride,))
 
 
 class Cublas:
@@ -83,15 +98,18 @@ class Cublas:
         self._call("cublasSetWorkspace_v2", self.handle, self._workspace.data.ptr, size)
 
     def bind_product(
-        self, out: Matrix, a: Matrix, b: Matrix, accumulate: bool, *, tf32: bool
+        self, out: Matrix, a: Matrix, b: Matrix, accumulate: bool, *, tf32: bool, count: int = 1
     ) -> Launch:
         """Sums are float32. With `tf32`, float32 operands may be rounded for the tensor cores."""
         compute = COMPUTE_32F_FAST_TF32 if tf32 and a.buffer.itemsize == 4 else COMPUTE_32F
         alpha, beta = c_float(1), c_float(accumulate)
         # cuBLAS reads columns where we store rows, so it is asked for the transpose, b' a'.
         shape = (b.operation, a.operation, out.columns, out.rows, a.columns)
+        function, batch = "cublasGemmEx", [count] * (count > 1)
+        if batch:
+            function = "cublasGemmStridedBatchedEx" if out.table is None else "cublasGemmBatchedEx"
         return lambda: self._call(
-            "cublasGemmEx",
+            function,
             self.handle,
             *shape,
             byref(alpha),
@@ -99,6 +117,7 @@ class Cublas:
             *a.arguments,
             byref(beta),
             *out.arguments,
+            *batch,
             compute,
             GEMM_DEFAULT,
         )

@@ -13,8 +13,10 @@ from dataclasses import replace
 from grouphead.compiler.parameters import ParameterUse
 from grouphead.compiler.program import Listing, Program
 from grouphead.ir import ops
+from grouphead.ir.frames import is_dense
 from grouphead.ir.shapes import channels_last_strides
 from grouphead.ir.tensors import Dtype, Storage, Tensor
+from grouphead.ir.views import packed_strides
 
 _CONVOLUTIONS = (ops.ConvForward, ops.ConvBackwardData, ops.ConvBackwardWeights)
 _PRODUCTS = (*_CONVOLUTIONS, ops.MatMul)
@@ -58,7 +60,7 @@ def _needed(op: ops.Op) -> tuple[str, ...]:
     """The fields that must all be bfloat16 for the op to run at that precision."""
     if isinstance(op, _CONVOLUTIONS):
         return (*op.images, "weights", "bias")
-    if isinstance(op, ops.MatMul) and min(*op.a.shape, *op.b.shape) >= _LEAST_MATRIX_SIDE:
+    if isinstance(op, ops.MatMul) and min(*op.a.shape[-2:], op.b.shape[-1]) >= _LEAST_MATRIX_SIDE:
         return ("a", "b")
     return ()
 
@@ -142,12 +144,17 @@ class _Copies:
         return [*before, replace(op, **changes), *after]
 
     def _copy(self, tensor: Tensor, channels_last: bool, copying: list[ops.Op]) -> Tensor:
-        """The tensor is dense, so one copy serves all views of its elements, transposed or not."""
+        """One copy serves all views of the same elements, transposed or not."""
         twin = _twin(tensor)
         if channels_last:
             twin = replace(twin, strides=channels_last_strides(twin.shape))
         made = self._made[self._listing.memory_of(tensor)]
-        key = (tensor.offset, tensor.size, channels_last and tensor.shape)
+        extent = (
+            tensor.size
+            if is_dense(tensor)
+            else tuple(sorted(zip(tensor.strides, tensor.shape, strict=True)))
+        )
+        key = (tensor.offset, extent, channels_last and tensor.shape)
         if key not in made:
             made[key] = twin.storage
             copying.append(ops.Map(twin, tensor))
@@ -156,4 +163,5 @@ class _Copies:
 
 def _twin(tensor: Tensor) -> Tensor:
     storage = Storage(f"{tensor.storage.name}, bfloat16", (tensor.size,), Dtype.BFLOAT16)
-    return Tensor(tensor.shape, storage, tensor.strides)
+    strides = tensor.strides if is_dense(tensor) else packed_strides(tensor)
+    return Tensor(tensor.shape, storage, strides)

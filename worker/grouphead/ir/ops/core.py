@@ -83,7 +83,12 @@ class Reduce(Op):
 
 @dataclass(frozen=True)
 class MatMul(Op):
-    """`out = a @ b`, or `out += a @ b`. `a` and `b` are contiguous matrices or transposed ones."""
+    """`out = a @ b`, or `out += a @ b`. The matrices are in the last two axes.
+
+    The leading axes of `a` and `b` broadcast to those of `out`, and have any strides from 0 up.
+    Each matrix lies by rows or by columns, with any leading dimension. `ir.products.product` takes
+    all other strides.
+    """
 
     outputs = ("out",)
     out: Tensor

@@ -1,12 +1,20 @@
 """Ops on plain matrices and flat buffers."""
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
 
-from grouphead.backends.base import Buffers, Launch, in_order
+from grouphead.backends.base import Buffers, HostArray, Launch, in_order
 from grouphead.backends.cuda.cublas import Matrix
 from grouphead.backends.cuda.gpu import Gpu, locate, pack_width
 from grouphead.backends.cuda.launching import THREADS, Kernel, blocks, element_count
 from grouphead.ir import ops
+from grouphead.ir.products import for_blas
+from grouphead.ir.tensors import Tensor
+
+_TABLE_ALIGNMENT = 16
+"""cuBLAS cannot see the addresses in a table when it picks a kernel, and may assume this much."""
 
 _NUMBERS_PER_THREAD = 8
 
@@ -15,11 +23,48 @@ _PIECE_LENGTH = 16 * THREADS
 
 
 def bind_matmul(gpu: Gpu, op: ops.MatMul, memory: Buffers) -> Launch:
-    out, a, b = (
-        Matrix(locate(each, memory), each.shape[0], each.shape[1], not each.is_contiguous)
-        for each in (op.out, op.a, op.b)
+    """One call: strided for one leading axis, and through tables of addresses for more."""
+    stacks = for_blas(op)
+    batch = stacks[0].shape[:-2]
+
+    def bind(matrices: Sequence[Matrix], count: int) -> Launch:
+        out, a, b = matrices
+        tf32 = gpu.numerics.tf32
+        return gpu.cublas.bind_product(out, a, b, op.accumulate, tf32=tf32, count=count)
+
+    if len(batch) > 1:
+        addresses = np.array([_addresses(each, memory) for each in stacks], np.uint64)
+        if not (addresses % _TABLE_ALIGNMENT).any():
+            tables = gpu.context.empty(addresses.size, np.uint64)
+            gpu.transfers.upload(tables, addresses.reshape(-1))
+            listed = zip(stacks, tables.reshape(addresses.shape), strict=True)
+            return bind([_matrix(x, memory)._replace(table=t) for x, t in listed], math.prod(batch))
+    if not batch:
+        return bind([_matrix(each, memory) for each in stacks], 1)
+    along = batch.index(max(batch))
+    starts = np.ndindex(*batch[:along], 1, *batch[along + 1 :])
+    return in_order(
+        [bind([_strided(x, at, along, memory) for x in stacks], batch[along]) for at in starts]
     )
-    return gpu.cublas.bind_product(out, a, b, op.accumulate, tf32=gpu.numerics.tf32)
+
+
+def _matrix(stack: Tensor, memory: Buffers) -> Matrix:
+    (rows, columns), strides = stack.shape[-2:], stack.strides[-2:]
+    return Matrix(locate(stack, memory), rows, columns, strides[1] != 1, max(strides))
+
+
+def _strided(stack: Tensor, start: Sequence[int], along: int, memory: Buffers) -> Matrix:
+    for axis, index in enumerate(start):
+        if axis != along:
+            stack = stack.narrow(axis, index, 1)
+    return _matrix(stack, memory)._replace(stride=stack.strides[along])
+
+
+def _addresses(stack: Tensor, memory: Buffers) -> HostArray:
+    """Where each matrix starts."""
+    buffer, batch = locate(stack, memory), stack.shape[:-2]
+    offsets = np.dot(stack.strides[:-2], np.indices(batch).reshape(len(batch), -1))
+    return np.asarray(buffer.data.ptr + offsets * buffer.itemsize)
 
 
 def bind_uniform(gpu: Gpu, op: ops.Uniform, memory: Buffers) -> Launch:
