@@ -46,11 +46,15 @@ def special(rng, shape):
     return rng.choice(SPECIAL, shape)
 
 
+def arity(function):
+    name = function.name.lower()
+    return {"where": 3, "erf": 1}.get(name) or getattr(np, name).nin
+
+
 def _functions():
     """Each function, on every combination of the special values."""
     for function in Function:
-        count = 3 if function is Function.WHERE else getattr(np, function.name.lower()).nin
-        columns = np.array(list(itertools.product(SPECIAL, repeat=count))).T
+        columns = np.array(list(itertools.product(SPECIAL, repeat=arity(function)))).T
         given = {tensor(f"x{at}", len(column)): fixed(column) for at, column in enumerate(columns)}
         op = ops.Map(tensor("out", columns.shape[1]), function(*given))
         yield Case(function.name.lower(), (op,), given)

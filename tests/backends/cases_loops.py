@@ -1,10 +1,8 @@
 """Conformance cases for groups of maps and sums, large enough for the back ends' fast code."""
 
-import numpy as np
-
 from grouphead.ir.expressions import Function, exp, maximum, sqrt
 from grouphead.ir.ops import FusedLoop, LoopWithEpilogue, Map, Reduce
-from tests.backends.cases_dense import image, shifted, special, tensor
+from tests.backends.cases_dense import arity, image, shifted, special, tensor
 from tests.backends.harness import Case, normal
 
 _SHAPES = {
@@ -72,17 +70,14 @@ def _flat():
     yield Case("unaligned", (FusedLoop((Map(y, x * x), Reduce(total, y))),))
     operands = [tensor(f"x{index}", 16_403) for index in range(3)]
     maps = [
-        Map(tensor(each.name, 16_403), each(*operands[: _arity(each)]))
+        Map(tensor(each.name, 16_403), each(*operands[: arity(each)]))
         for each in Function
-        if each.name not in ("EXP", "LOG", "POWER", "TANH")
+        if each.name
+        not in ("EXP", "EXPM1", "LOG", "LOG1P", "POWER", "TANH", "ERF", "SIN", "COS", "FLOOR")
     ]
     for start in range(0, len(maps), 6):
         loop = FusedLoop(tuple(maps[start : start + 6]))
         yield Case(f"special-values-{start}", (loop,), dict.fromkeys(operands, special))
-
-
-def _arity(function):
-    return 3 if function is Function.WHERE else getattr(np, function.name.lower()).nin
 
 
 def loop_cases():

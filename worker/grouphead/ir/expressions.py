@@ -1,6 +1,7 @@
-"""Element-wise expressions, which NumPy evaluates and the CUDA back end emits as C.
+"""Element-wise expressions, which NumPy evaluates and the other back ends turn into kernels.
 
 Operands broadcast as in NumPy. Every result is a real number: a comparison gives 1 or 0.
+Expressions share their parts, so whatever walks one must visit each part only once.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from grouphead.ir.shapes import Shape
 
 
 class Function(Enum):
-    """What an `Apply` node computes. Each is NumPy's function of that name, NaNs included."""
+    """What an `Apply` node computes. Each but `ERF` is NumPy's of that name, NaNs included."""
 
     ADD = auto()
     SUBTRACT = auto()
@@ -28,10 +29,16 @@ class Function(Enum):
     NEGATIVE = auto()
     ABSOLUTE = auto()
     EXP = auto()
+    EXPM1 = auto()
     LOG = auto()
+    LOG1P = auto()
     SQRT = auto()
     TANH = auto()
+    ERF = auto()
+    SIN = auto()
+    COS = auto()
     TRUNC = auto()
+    FLOOR = auto()
     GREATER = auto()
     GREATER_EQUAL = auto()
     EQUAL = auto()
@@ -112,7 +119,16 @@ class Apply(Expr):
     function: Function
     operands: tuple[Expr, ...]
 
-    # Passes ask for these two again and again, and each would otherwise walk the whole tree.
+    # Passes ask for these again and again, and each would otherwise walk the whole tree.
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Apply) or self._hash != other._hash:
+            return False
+        if (self.function, self.operands) != (other.function, other.operands):
+            return False
+        # Tuples compare by identity first, so these two are never walked again.
+        object.__setattr__(other, "operands", self.operands)
+        return True
 
     def __hash__(self) -> int:
         return self._hash
@@ -123,7 +139,7 @@ class Apply(Expr):
 
     @cached_property
     def leaves(self) -> tuple[Expr, ...]:
-        return tuple(leaf for operand in self.operands for leaf in leaves(operand))
+        return tuple(dict.fromkeys(leaf for operand in self.operands for leaf in leaves(operand)))
 
 
 where = Function.WHERE
@@ -131,12 +147,18 @@ maximum = Function.MAXIMUM
 equal = Function.EQUAL
 not_equal = Function.NOT_EQUAL
 exp = Function.EXP
+expm1 = Function.EXPM1
 log = Function.LOG
+log1p = Function.LOG1P
 sqrt = Function.SQRT
 absolute = Function.ABSOLUTE
 minimum = Function.MINIMUM
 tanh = Function.TANH
+erf = Function.ERF
+sin = Function.SIN
+cos = Function.COS
 trunc = Function.TRUNC
+floor = Function.FLOOR
 
 
 def sigmoid(x: Expr) -> Expr:
@@ -145,7 +167,7 @@ def sigmoid(x: Expr) -> Expr:
 
 def softplus(x: Expr) -> Expr:
     """`log(1 + exp(x))`, in a form that cannot overflow."""
-    return maximum(x, 0) + log(1 + exp(-absolute(x)))
+    return maximum(x, 0) + log1p(exp(-absolute(x)))
 
 
 def sign(x: Expr) -> Expr:
@@ -170,16 +192,13 @@ def as_expression(operand: Expr | float) -> Expr:
 
 
 def leaves(expression: Expr) -> tuple[Expr, ...]:
-    """The constants, tensors and positions of an expression, left to right."""
+    """The constants, tensors and positions of an expression, each once, left to right."""
     return expression.leaves if isinstance(expression, Apply) else (expression,)
 
 
 def functions(expression: Expr) -> Iterator[Function]:
-    """The function of each `Apply` node."""
-    if isinstance(expression, Apply):
-        yield expression.function
-        for operand in expression.operands:
-            yield from functions(operand)
+    """The function of each distinct `Apply` node."""
+    return (node.function for node in nodes(expression) if isinstance(node, Apply))
 
 
 def nodes(expression: Expr) -> list[Expr]:
@@ -194,17 +213,23 @@ def nodes(expression: Expr) -> list[Expr]:
 
 
 def substitute(expression: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
-    if expression in replacements or not isinstance(expression, Apply):
-        return replacements.get(expression, expression)
-    operands = tuple(substitute(operand, replacements) for operand in expression.operands)
-    return Apply(expression.function, operands)
+    return _rebuild(expression, lambda leaf: leaf, dict(replacements))
 
 
 def replace_leaves(expression: Expr, replace: Callable[[Expr], Expr]) -> Expr:
-    if isinstance(expression, Apply):
-        operands = tuple(replace_leaves(operand, replace) for operand in expression.operands)
-        return Apply(expression.function, operands)
-    return replace(expression)
+    return (
+        _rebuild(expression, replace, {}) if isinstance(expression, Apply) else replace(expression)
+    )
+
+
+def _rebuild(node: Expr, replace: Callable[[Expr], Expr], done: dict[Expr, Expr]) -> Expr:
+    if (new := done.get(node)) is None:
+        if isinstance(node, Apply):
+            operands = tuple([_rebuild(operand, replace, done) for operand in node.operands])
+            new = done[node] = Apply(node.function, operands)
+        else:
+            new = replace(node)
+    return new
 
 
 def shape_of(expression: Expr) -> Shape:

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from grouphead.backends.base import Buffers, HostArray, Launch, in_order, view
 from grouphead.ir import ops
-from grouphead.ir.expressions import Apply, Constant, Expr, Function, Position, shape_of
+from grouphead.ir.expressions import Apply, Constant, Expr, Function, Position, leaves, shape_of
 from grouphead.ir.tensors import Tensor
 
 # These give booleans, which are cheaper than reals; arithmetic converts them as it reads them.
@@ -56,16 +57,44 @@ def _compile(
     if not isinstance(expression, Apply):
         leaf = _leaf(expression, memory, dtype)
         return (lambda: leaf) if out is None else (lambda: np.copyto(out, leaf))
-    operands = [_compile(operand, memory, dtype) for operand in expression.operands]
-    function = getattr(np, expression.function.name.lower())
-    if expression.function is Function.WHERE:
+    places = {leaf: place for place, leaf in enumerate(leaves(expression))}
+    given = [_leaf(leaf, memory, dtype) for leaf in places]
+    steps: list[tuple[Callable[..., Any], list[int]]] = []
 
-        def choose() -> Any:
-            return function(*[operand() for operand in operands])
+    def place_of(node: Expr) -> int:
+        if node not in places:
+            assert isinstance(node, Apply)
+            operands = [place_of(operand) for operand in node.operands]
+            steps.append((_function(node, dtype, out if node is expression else None), operands))
+            places[node] = len(places)
+        return places[node]
 
-        return choose if out is None else (lambda: np.copyto(out, choose()))
-    options = {} if expression.function in _PREDICATES else {"dtype": dtype}
-    return lambda: function(*[operand() for operand in operands], out=out, **options)
+    place_of(expression)
+    last_steps = {place: step for step in steps for place in step[1]}
+    program = [(*step, [k for k in step[1] if last_steps[k] is step]) for step in steps]
+
+    def evaluate() -> Any:
+        values = given.copy()
+        for function, operands, finished in program:
+            values.append(function(*[values[place] for place in operands]))
+            for place in finished:
+                values[place] = None
+        return values[-1]
+
+    return evaluate
+
+
+def _function(node: Apply, dtype: np.dtype[Any], out: HostArray | None) -> Callable[..., Any]:
+    if node.function in (Function.WHERE, Function.ERF):
+        plain: Any = np.where if node.function is Function.WHERE else partial(_erf, dtype)
+        return plain if out is None else lambda *operands: np.copyto(out, plain(*operands))
+    options = {} if node.function in _PREDICATES else {"dtype": dtype}
+    return partial(getattr(np, node.function.name.lower()), out=out, **options)
+
+
+def _erf(dtype: np.dtype[Any], x: Any) -> Any:
+    """NumPy has none."""
+    return np.fromiter(map(math.erf, np.ravel(x).tolist()), dtype).reshape(np.shape(x))
 
 
 def _leaf(leaf: Expr, memory: Buffers, dtype: np.dtype[Any]) -> Any:

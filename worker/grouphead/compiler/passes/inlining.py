@@ -15,7 +15,10 @@ _MOST_TENSORS = 16
 
 _MOST_READERS = 8
 
-_COSTLY = {Function.EXP, Function.LOG, Function.POWER, Function.TANH}
+_COSTLY = {
+    Function[name]
+    for name in ("EXP", "EXPM1", "LOG", "LOG1P", "POWER", "TANH", "ERF", "SIN", "COS")
+}
 
 
 def inline_maps(program: Program) -> Program:

@@ -138,10 +138,16 @@ __device__ inline float minimum(float a, float b) { return a < b || a != a ? a :
 __device__ inline float negative(float a) { return -a; }
 __device__ inline float absolute(float a) { return fabsf(a); }
 __device__ inline float exp(float a) { return expf(a); }
+__device__ inline float expm1(float a) { return expm1f(a); }
 __device__ inline float log(float a) { return logf(a); }
+__device__ inline float log1p(float a) { return log1pf(a); }
 __device__ inline float sqrt(float a) { return sqrtf(a); }
 __device__ inline float tanh(float a) { return tanhf(a); }
+__device__ inline float erf(float a) { return erff(a); }
+__device__ inline float sin(float a) { return sinf(a); }
+__device__ inline float cos(float a) { return cosf(a); }
 __device__ inline float trunc(float a) { return truncf(a); }
+__device__ inline float floor(float a) { return floorf(a); }
 __device__ inline float greater(float a, float b) { return a > b; }
 __device__ inline float greater_equal(float a, float b) { return a >= b; }
 __device__ inline float equal(float a, float b) { return a == b; }
