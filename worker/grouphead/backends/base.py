@@ -4,7 +4,7 @@ import functools
 import gc
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from types import ModuleType
@@ -29,6 +29,30 @@ Launch = Callable[[], object]
 
 Binder = Callable[[Any, Buffers], Launch]
 """Does all the planning for one op, and neither reads nor writes its buffers."""
+
+Packer = Callable[[Array, Array], Launch]
+"""Binds a copy from a storage's buffer to another, which holds its values in some other layout."""
+
+
+class Packable(ABC):
+    """Takes the place of a buffer, for an op's `packable` operand if that is constant.
+
+    A binder asks for the form that it needs, and no other is kept. It is current at each launch.
+    """
+
+    @abstractmethod
+    def plain(self) -> Array:
+        """The storage's own buffer."""
+
+    @abstractmethod
+    def packed(self, form: Hashable, size: int, pack: Packer) -> Array:
+        """A buffer of `size` reals that `pack` fills. Binders that name one `form` share it."""
+
+
+def buffer_of(tensor: Tensor, memory: Buffers) -> Array:
+    buffer = memory[tensor.storage]
+    return buffer.plain() if isinstance(buffer, Packable) else buffer
+
 
 ALIGNMENT = 64
 """Buffers that are cut from a larger one start at a multiple of this many elements."""
@@ -176,7 +200,7 @@ HostArray = NDArray[Any]
 
 def view(tensor: Tensor, memory: Buffers) -> HostArray:
     """The tensor's elements, with no copy. NumPy refuses a view that overruns the buffer."""
-    buffer = memory[tensor.storage]
+    buffer = buffer_of(tensor, memory)
     strides = tuple(stride * buffer.itemsize for stride in tensor.strides)
     return np.ndarray(tensor.shape, buffer.dtype, buffer, tensor.offset * buffer.itemsize, strides)
 

@@ -11,6 +11,7 @@ from grouphead.compiler.passes.canonical import (
     drop_empty,
     separate_versions,
 )
+from grouphead.compiler.passes.constants import hoist_constants
 from grouphead.compiler.passes.convolution_fusion import fuse_convolutions
 from grouphead.compiler.passes.inlining import inline_maps, recompute_activations
 from grouphead.compiler.passes.integers import store_integers
@@ -39,6 +40,7 @@ class Passes:
     wide_loops: bool = False
     epilogues: bool = False
     fuse_pooling: bool = False
+    constants: bool = False
     reuse: Reuse = "none"
     poison: bool = False
 
@@ -49,7 +51,7 @@ def compile_segment(
     program = drop_empty(lower(nodes, incoming, plan))
     if passes.fuse:
         program = separate_versions(decompose_normalization(program))
-        program = fuse_convolutions(inline_maps(program))
+        program = fuse_convolutions(inline_maps(program), folds_once=passes.constants)
     if passes.recompute:
         program = recompute_activations(program)
     if passes.channels_last:
@@ -62,6 +64,8 @@ def compile_segment(
         program = store_integers(program)
     if passes.accumulate:
         program = accumulate_gradients(program)
+    if passes.constants:
+        program = hoist_constants(program)
     if passes.fuse:
         program = fuse_loops(program, wide=passes.wide_loops)
     if passes.epilogues:

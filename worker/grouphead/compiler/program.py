@@ -3,14 +3,15 @@
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
 from typing import Literal
 
 from grouphead.compiler.parameters import ParameterUse
 from grouphead.ir.frames import is_dense
 from grouphead.ir.ops import Map, Op
 from grouphead.ir.shapes import Shape
-from grouphead.ir.tensors import Storage, Tensor
+from grouphead.ir.tensors import Dtype, Storage, Tensor
 from grouphead.ir.wiring import Value
 
 RANDOM_KEY = Tensor.new("random key", (3,))
@@ -36,13 +37,51 @@ class LayerOps:
 
 
 @dataclass(frozen=True)
+class Recipe:
+    """The ops that make `out` from weights alone. With none, it is a weight itself.
+
+    If `packable`, its one reader's binder may have it in a layout of its own.
+    """
+
+    out: Storage
+    ops: tuple[Op, ...]
+    packable: bool
+
+    @cached_property
+    def written(self) -> list[Storage]:
+        return list(dict.fromkeys(tensor.storage for op in self.ops for tensor in op.writes()))
+
+    @cached_property
+    def weights(self) -> list[Storage]:
+        read = dict.fromkeys(tensor.storage for op in self.ops for tensor in op.reads())
+        return [each for each in read if each not in self.written] if self.ops else [self.out]
+
+    @cached_property
+    def outline(self) -> Hashable:
+        """Equal for recipes that compute the same, given the same `weights`."""
+        storages = self.weights + self.written
+        numbered = {old: _numbered(place, old.dtype) for place, old in enumerate(storages)}
+
+        def renamed(tensor: Tensor) -> Tensor:
+            return replace(tensor, storage=numbered[tensor.storage])
+
+        return numbered[self.out], self.out.shape, *(op.with_tensors(renamed) for op in self.ops)
+
+
+@cache
+def _numbered(place: int, dtype: Dtype) -> Storage:
+    return Storage(f"number {place}", (), dtype)
+
+
+@dataclass(frozen=True)
 class Program:
-    """Storages that are neither in `blob_refs` nor the random key's are the program's own."""
+    """Storages that are not in `blob_refs` or `constants`, nor the random key's, are its own."""
 
     forward: tuple[LayerOps, ...]
     backward: tuple[LayerOps, ...]
     blob_refs: Mapping[Storage, BlobRef]
     top_shapes: Mapping[Value, Shape]
+    constants: Mapping[Storage, Recipe] = field(default_factory=dict)
 
     def own_storages(self) -> list[Storage]:
         """In the order of their first use."""
@@ -54,7 +93,9 @@ class Program:
         return [
             storage
             for storage in dict.fromkeys(used)
-            if storage not in self.blob_refs and storage is not RANDOM_KEY.storage
+            if storage not in self.blob_refs
+            and storage not in self.constants
+            and storage is not RANDOM_KEY.storage
         ]
 
 

@@ -31,6 +31,7 @@ from grouphead.runtime.parameters import FlatParameters, Parameters
 from grouphead.runtime.python.runner import PythonLayer
 from grouphead.runtime.segment import Arena, LayerProgress, Segment
 from grouphead.runtime.slot import Slot
+from grouphead.spec.net import Phase
 
 Part = Segment | PythonLayer | DataPart
 
@@ -67,6 +68,7 @@ class BuildOptions:
             wide_loops=backend.device.is_gpu,
             epilogues=backend.device.is_gpu,
             fuse_pooling={PooledMap, UnpooledLoop} <= backend.binders.keys(),
+            constants=not self.for_solver,
             reuse="repeatable" if is_driven_by_hand else "full",
         )
 
@@ -241,6 +243,9 @@ class Executor:
             self.parameters.table, self.gradients, cut.visible, self.settings.for_solver
         )
         passes = self.settings.passes(self.backend)
+        if self.graph.phase == Phase.TRAIN:
+            # Its weights change at every step, so copies of them would only take memory.
+            passes = replace(passes, constants=False)
         slots: dict[Value | ParameterUse, Slot] = dict(
             [*self.slots.items(), *self.parameters.slots.items()]
         )

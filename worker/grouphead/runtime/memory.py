@@ -4,6 +4,7 @@ Only this module keeps the two coherent. Other code says who is about to use som
 device (`device_access`), a user's hook (`hook_access`), or the caller of a net (`refresh_held`).
 """
 
+import itertools
 import random
 import time
 import weakref
@@ -18,6 +19,8 @@ from grouphead.backends.base import Array, Backend, Device, HostArray
 
 hook_device: ContextVar[Device | None] = ContextVar("hook_device", default=None)
 """The device of the layer whose hook is running in this thread, if one is."""
+
+_revisions = itertools.count()
 
 
 @dataclass
@@ -54,15 +57,23 @@ class SyncedMemory:
 
     Arrays that were handed out stay valid until then, and `is_held` says whether any is alive.
     `deferred` writes the contents into the buffer, and is called only if someone asks for them.
+    A write to `whole`, of which the buffer may be a part, counts as a write to this memory.
     """
 
-    def __init__(self, backend: Backend, size: int, buffer: Array | None = None) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        size: int,
+        buffer: Array | None = None,
+        whole: "SyncedMemory | None" = None,
+    ) -> None:
         self.backend = backend
         self.size = size
         self._copies = HostCopies()
         self.was_lent = False
         self.deferred: Callable[[Array], None] | None = None
         self._buffer = buffer
+        self._whole, self._revision = whole, next(_revisions)
         self._is_gpu = backend.device.is_gpu
         self._mirror: _Mirror | None = None
         self._lease: weakref.ref[HostArray] | None = None
@@ -73,6 +84,19 @@ class SyncedMemory:
     def is_held(self) -> bool:
         # Nothing can tell when the last copy of a raw pointer is gone.
         return self._device_was_lent or self._leased() is not None
+
+    def revision(self) -> int:
+        """A number that is never the same at two calls if the contents may differ between them.
+
+        Writes through an array over the buffer itself cannot be seen, so while user code holds one,
+        each call gives a new number. Writes to a mirror are found by comparison.
+        """
+        if self._mirror is not None:
+            self._flush()
+        own = self._revision
+        if self._device_was_lent or (self._lease and not self._is_gpu and self.is_held):
+            self._revision = next(_revisions)
+        return own if self._whole is None else max(own, self._whole._revision)
 
     def resize(self, size: int) -> None:
         if size == self.size:
@@ -103,6 +127,7 @@ class SyncedMemory:
 
     def _mark_written(self) -> None:
         """Notes that the device's buffer has changed."""
+        self._revision = next(_revisions)
         if self._mirror is not None:
             self._mirror.current = 0
 
@@ -114,6 +139,7 @@ class SyncedMemory:
             mirror.values[: self.size] = mirror.shadow[: self.size] = value
             mirror.current = max(mirror.current, self.size)
         self.values().fill(value)
+        self._revision = next(_revisions)
 
     def assign(self, other: "SyncedMemory", *, add: bool = False) -> None:
         """Copies or adds memory of the same size and device."""
@@ -152,6 +178,8 @@ class SyncedMemory:
             # Every view of an array over a memoryview refers to that array, and so keeps it alive.
             lease = np.asarray(whole.data)
             self._lease = weakref.ref(lease)
+        if not self._is_gpu:
+            self._revision = next(_revisions)
         return lease[: self.size]
 
     def lend_device(self) -> Array:
@@ -228,6 +256,7 @@ class SyncedMemory:
             with self.backend.activate():
                 self.backend.upload(self._buffer[: self.size], values)
             shadow[...] = values
+            self._revision = next(_revisions)
             mirror.current = max(mirror.current, self.size)
             self._copies.to_device += 1
         self.backend.mirror_seconds += time.perf_counter() - start

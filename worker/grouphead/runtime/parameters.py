@@ -52,11 +52,14 @@ class Parameters:
         self.table, self._is_gpu = table, backend.device.is_gpu
         self.slots: dict[ParameterUse, Slot] = {}
         self._slots_of: dict[StoredParameter, list[Slot]] = {entry: [] for entry in table.entries}
+        self._flat_data = SyncedMemory(backend, flat.data.size, flat.data) if flat else None
         memories = {
-            entry: [
-                SyncedMemory(backend, entry.size, flat and flat.part(getattr(flat, part), entry))
-                for part in ("data", "diff")
-            ]
+            entry: (
+                SyncedMemory(
+                    backend, entry.size, flat and flat.part(flat.data, entry), self._flat_data
+                ),
+                SyncedMemory(backend, entry.size, flat and flat.part(flat.diff, entry)),
+            )
             for entry in table.entries
         }
         for use in self._uses():
@@ -72,7 +75,8 @@ class Parameters:
         """Around work on the flat buffers, which goes past the parameters' own memories."""
         slots = self.slots.values() if self._is_gpu else ()
         memories = [memory for slot in slots for memory in (slot.data, slot.diff)]
-        return device_access(memories, memories if writes else ())
+        written = [*memories, self._flat_data] if self._flat_data else memories
+        return device_access(memories, written if writes else ())
 
     def fill(self, entry: StoredParameter, seed: int) -> None:
         rng = np.random.default_rng([seed, zlib.crc32(entry.key.encode())])

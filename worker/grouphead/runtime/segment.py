@@ -16,6 +16,7 @@ from grouphead.errors import InputError
 from grouphead.ir.shapes import Shape
 from grouphead.ir.tensors import Storage
 from grouphead.ir.wiring import Value
+from grouphead.runtime.constants import Constants, ConstantStore
 from grouphead.runtime.memory import SyncedMemory, device_access
 from grouphead.runtime.slot import Slot
 
@@ -92,6 +93,7 @@ class _Direction:
 @dataclass(frozen=True)
 class _Binding:
     top_shapes: Sequence[tuple[Slot, Shape]]
+    constants: Constants
     forward: _Direction
     backward: _Direction
 
@@ -116,6 +118,7 @@ class Segment:
         read = (bottom for node in nodes for bottom in node.bottoms if bottom not in made)
         self._incoming = {value: slots[value] for value in read}
         self._bindings: OrderedDict[tuple[Shape, ...], _Binding] = OrderedDict()
+        self.constants = ConstantStore(backend)
         self._memories: list[SyncedMemory] = []
         self._buffers: list[Array] = []
 
@@ -124,7 +127,9 @@ class Segment:
 
     def forward(self, progress: LayerProgress | None = None) -> None:
         shapes = self._shapes()
-        self._bind(shapes).forward.run(progress)
+        binding = self._bind(shapes)
+        binding.constants.refresh()
+        binding.forward.run(progress)
         self.arena.holder = self, shapes
 
     def backward(self, progress: LayerProgress | None) -> None:
@@ -192,6 +197,7 @@ class Segment:
         buffers[RANDOM_KEY.storage] = self._random_key
         for storage, offset in layout.offsets.items():
             buffers[storage] = self.arena.part(offset, storage.reals)
+        constants = self.constants.bind(program, visible, buffers)
         padded = {
             storage: self._slots[ref.blob]
             for storage, ref in program.blob_refs.items()
@@ -208,7 +214,7 @@ class Segment:
                 [visible[storage] for storage in written & visible.keys()],
             )
 
-        return _Binding(top_shapes, bind(program.forward), bind(program.backward))
+        return _Binding(top_shapes, constants, bind(program.forward), bind(program.backward))
 
     def _memory(self, storage: Storage, ref: BlobRef) -> SyncedMemory:
         slot = self._slots[ref.blob]

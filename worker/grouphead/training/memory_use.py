@@ -21,7 +21,7 @@ def memory_use(replica: Replica) -> dict[str, int]:
     Python layers' own arrays are not counted, nor is a workspace that adapts to what is free.
     """
     arenas: dict[Arena, int] = defaultdict(int)
-    workspace = padded = 0
+    workspace = padded = constants = 0
     for net in replica.nets.values():
         for segment in net.segments:
             program, layout = segment.compile(net.built_shapes)
@@ -29,6 +29,7 @@ def memory_use(replica: Replica) -> dict[str, int]:
             padded += sum(
                 each.reals for each, ref in program.blob_refs.items() if ref.part == "padded"
             )
+            constants += sum(each.reals for each in program.constants)
             ops = all_ops(program.forward + program.backward)
             workspace = max(workspace, replica.backend.workspace_bytes(ops))
     blobs = sum(
@@ -37,7 +38,7 @@ def memory_use(replica: Replica) -> dict[str, int]:
         for value in net.slots
     )
     elements = {
-        "parameters": replica.flat.data.size,
+        "parameters": replica.flat.data.size + constants,
         "gradients": replica.flat.diff.size,
         "history": replica.history.size,
         "blobs": blobs + padded,

@@ -1,13 +1,14 @@
 """oneDNN's convolutions, and its changes of layout.
 
-A convolution's weights are reordered at each launch between Caffe's layout and the kernel's.
+A convolution's weights are reordered from Caffe's layout to the kernel's: at each launch, unless
+they are constant.
 """
 
 import functools
 
 import numpy as np
 
-from grouphead.backends.base import Buffers, HostArray, Launch, aligned, in_order, view
+from grouphead.backends.base import Buffers, HostArray, Launch, Packable, aligned, in_order, view
 from grouphead.backends.cpu.engine import Attributes, Engine, PrimitiveDescriptor, views
 from grouphead.backends.cpu.library import ArgumentRole, Dims, Enumerator, UnsupportedError
 from grouphead.backends.cpu.loops import FEWEST_ELEMENTS
@@ -28,7 +29,7 @@ class _Problem:
             weights = weights.reshape(
                 geometry.groups, y.shape[1] // geometry.groups, *weights.shape[1:]
             )
-        self._engine = engine
+        self._engine, self._caffe_weights = engine, weights
         self._x, self._y = engine.layout(x), engine.layout(y)
         self._weights = engine.any_layout(weights.shape)
         self.caffe_weights = engine.layout(weights)
@@ -49,13 +50,16 @@ class _Problem:
         return self._backward("convolution_backward_weights", *layouts)
 
     def after_reorder(
-        self, plan: PrimitiveDescriptor, weights: HostArray, arrays: dict[int, HostArray]
+        self, plan: PrimitiveDescriptor, memory: Buffers, arrays: dict[int, HostArray]
     ) -> Launch:
+        weights = self._caffe_weights
+        if isinstance(constant := memory[weights.storage], Packable):
+            return plan.bind({**arrays, ArgumentRole.WEIGHTS: plan.packed(weights, constant)})
         staged = self._engine.staging.take(plan.size(ArgumentRole.WEIGHTS))
         reorder = self._engine.reorder(self.caffe_weights, plan.layout(ArgumentRole.WEIGHTS))
         return in_order(
             [
-                reorder.bind({ArgumentRole.SRC: weights, ArgumentRole.DST: staged}),
+                reorder.bind({ArgumentRole.SRC: view(weights, memory), ArgumentRole.DST: staged}),
                 plan.bind({**arrays, ArgumentRole.WEIGHTS: staged}),
             ]
         )
@@ -69,14 +73,14 @@ def bind_forward(engine: Engine, op: ops.ConvForward, memory: Buffers) -> Launch
     problem = _Problem(engine, op.geometry, op.x, op.weights, op.y)
     tensors = {ArgumentRole.SRC: op.x, ArgumentRole.BIAS: op.bias, ArgumentRole.DST: op.y}
     plan = problem.forward(op.bias, op.relu)
-    return problem.after_reorder(plan, view(op.weights, memory), views(tensors, memory))
+    return problem.after_reorder(plan, memory, views(tensors, memory))
 
 
 def bind_backward_data(engine: Engine, op: ops.ConvBackwardData, memory: Buffers) -> Launch:
     problem = _Problem(engine, op.geometry, op.dx, op.weights, op.dy)
     tensors = {ArgumentRole.DIFF_DST: op.dy, ArgumentRole.DIFF_SRC: op.dx}
     plan = problem.backward_data()
-    return problem.after_reorder(plan, view(op.weights, memory), views(tensors, memory))
+    return problem.after_reorder(plan, memory, views(tensors, memory))
 
 
 def bind_backward_weights(engine: Engine, op: ops.ConvBackwardWeights, memory: Buffers) -> Launch:

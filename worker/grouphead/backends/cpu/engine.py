@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from grouphead.backends.base import Buffers, HostArray, Launch, aligned_zeros, view
+from grouphead.backends.base import Buffers, HostArray, Launch, Packable, aligned_zeros, view
 from grouphead.backends.cpu.library import ArgumentRole, Dims, Enumerator, ExecArg, UnsupportedError
 from grouphead.ir.shapes import Shape
 from grouphead.ir.tensors import Tensor
@@ -147,6 +147,19 @@ class PrimitiveDescriptor:
         size: int = self.engine.library.dnnl_memory_desc_get_size(self.layout(argument))
         return -(-size // 4)
 
+    def packed(self, weights: Tensor, constant: Packable) -> HostArray:
+        """Constant weights, in the layout that this plan has chosen for them."""
+        engine = self.engine
+
+        def pack(plain: HostArray, out: HostArray) -> Launch:
+            reorder = engine.reorder(engine.layout(weights), self.layout(ArgumentRole.WEIGHTS))
+            source = view(weights, {weights.storage: plain})
+            return reorder.bind({ArgumentRole.SRC: source, ArgumentRole.DST: out})
+
+        form = (weights.shape, weights.strides, weights.offset, _WeightsLayout(self))
+        packed: HostArray = constant.packed(form, self.size(ArgumentRole.WEIGHTS), pack)
+        return packed
+
     def bind(self, arrays: Mapping[int, HostArray]) -> Launch:
         """Generates the code, and fixes where each argument starts."""
         engine = self.engine
@@ -163,6 +176,20 @@ class PrimitiveDescriptor:
         launch = functools.partial(execute, primitive, engine.stream, len(roles), table)
         vars(launch)["memories"] = memories  # The table holds only their addresses.
         return launch
+
+
+class _WeightsLayout:
+    """Equal for plans whose weights lie alike, as those for different image sizes mostly do."""
+
+    def __init__(self, plan: PrimitiveDescriptor) -> None:
+        self._plan, self._layout = plan, plan.layout(ArgumentRole.WEIGHTS)
+
+    def __hash__(self) -> int:
+        return 0
+
+    def __eq__(self, other: object) -> bool:
+        equal = self._plan.engine.library.dnnl_memory_desc_equal
+        return isinstance(other, _WeightsLayout) and bool(equal(self._layout, other._layout))
 
 
 def views(tensors: Mapping[ArgumentRole, Tensor | None], memory: Buffers) -> dict[int, HostArray]:

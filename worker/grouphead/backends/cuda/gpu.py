@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from grouphead.backends.base import Array, Buffers, Launch, Numerics, aligned
+from grouphead.backends.base import Array, Buffers, Launch, Numerics, aligned, buffer_of
 from grouphead.backends.cuda.context import Context
 from grouphead.backends.cuda.cublas import Cublas
 from grouphead.backends.cuda.cudnn.handle import Cudnn
@@ -95,7 +95,7 @@ def locate(tensor: Tensor, memory: Buffers) -> Array:
 
     A kernel would not notice an overrun.
     """
-    buffer = memory[tensor.storage]
+    buffer = buffer_of(tensor, memory)
     if tensor.storage.is_integer:
         return buffer.view(np.uint8)[: tensor.storage.nbytes]
     if tensor.storage.is_bfloat16:

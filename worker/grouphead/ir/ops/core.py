@@ -11,9 +11,13 @@ from grouphead.ir.tensors import Tensor
 
 @dataclass(frozen=True)
 class Op:
-    """One computation on tensors. `outputs` names the fields that it writes."""
+    """One computation on tensors. `outputs` names the fields that it writes.
+
+    `packable` names the operand that a back end may keep in a layout of its own, if it is constant.
+    """
 
     outputs: ClassVar[tuple[str, ...]]
+    packable: ClassVar[str] = ""
 
     @property
     def adds_to_outputs(self) -> bool:

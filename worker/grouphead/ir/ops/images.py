@@ -46,6 +46,7 @@ class ConvForward(ImageOp):
 
     outputs = ("y",)
     images = ("x", "y")
+    packable = "weights"
     geometry: ConvGeometry
     x: Tensor
     weights: Tensor
@@ -58,6 +59,7 @@ class ConvForward(ImageOp):
 class ConvBackwardData(ImageOp):
     outputs = ("dx",)
     images = ("dy", "dx")
+    packable = "weights"
     geometry: ConvGeometry
     dy: Tensor
     weights: Tensor

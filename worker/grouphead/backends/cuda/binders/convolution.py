@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Literal
 
-from grouphead.backends.base import Array, Buffers, HostArray, Launch, in_order
+from grouphead.backends.base import Array, Buffers, HostArray, Launch, Packable, in_order
 from grouphead.backends.cuda.binders.elementwise import bind_map, bind_reduce
 from grouphead.backends.cuda.cudnn.plans import POINTER_ALIGNMENT, ConvProblem, ExecutionPlan
 from grouphead.backends.cuda.cudnn.tuning import Finish
@@ -81,6 +81,16 @@ def _arranged_weights(
     """Given weights in another layout than the images, cuDNN would transpose the images."""
     if not op.channels_last or op.weights.is_channels_last:
         return op.weights, in_order([]), memory
+    if isinstance(constant := memory[op.weights.storage], Packable):
+        source, shape = op.weights, op.weights.shape
+        storage = Storage("weights", shape, source.storage.dtype)
+        copy = ops.Map(Tensor(shape, storage, channels_last_strides(shape)), source)
+        packed = constant.packed(
+            (shape, source.strides, source.offset),
+            storage.reals,
+            lambda plain, out: bind_map(gpu, copy, {source.storage: plain, storage: out}),
+        )
+        return copy.out, in_order([]), memory_of(op, memory) | {storage: packed}
     weights, memory = _in_scratch(gpu, op, op.weights.shape, op.weights, memory)
     return weights, bind_map(gpu, ops.Map(weights, op.weights), memory), memory
 
