@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 
 from grouphead.backends.base import Array, Backend, Buffers, Device, HostArray, Launch, Numerics
 from grouphead.backends.cuda.binders import (
+    attention,
     convolution,
     dense,
     elementwise,
@@ -41,6 +42,8 @@ _BINDERS: Mapping[type[ops.Op], Callable[[Gpu, Any, Buffers], Launch]] = {
     ops.PooledMap: pooling.bind_pooled_map,
     ops.UnpooledLoop: loops.bind_loop,
     ops.SoftmaxForward: normalization.bind_softmax,
+    ops.AttentionForward: attention.bind_attention,
+    ops.AttentionBackward: attention.bind_attention,
     ops.Normalize: normalization.bind_normalize,
     ops.NormalizeBackward: normalization.bind_normalize_backward,
     ops.Gather: indexing.bind_gather,
@@ -113,7 +116,9 @@ class CudaBackend(Backend):
         return self._gpu.context.capacity()
 
     def workspace_bytes(self, program: Iterable[ops.Op]) -> int:
-        return convolution.fixed_workspace(self._gpu, program)
+        program = list(program)
+        needs = (convolution.fixed_workspace, attention.attention_workspace)
+        return sum(need(self._gpu, program) for need in needs)
 
     def set_aside(self, size: int) -> None:
         self._gpu.cudnn.workspace.set_aside = size

@@ -16,6 +16,7 @@ from grouphead.backends.base import (
     aligned_zeros,
 )
 from grouphead.backends.reference import (
+    attention,
     convolution,
     dense,
     elementwise,
@@ -40,6 +41,8 @@ BINDERS: Mapping[type[ops.Op], Binder] = {
     ops.PoolForward: pooling.bind_forward,
     ops.PoolBackward: pooling.bind_backward,
     ops.SoftmaxForward: normalization.bind_softmax,
+    ops.AttentionForward: attention.bind_forward,
+    ops.AttentionBackward: attention.bind_backward,
     ops.Normalize: normalization.bind_normalize,
     ops.NormalizeBackward: normalization.bind_normalize_backward,
     ops.Gather: indexing.bind_gather,

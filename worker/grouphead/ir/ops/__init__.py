@@ -4,6 +4,7 @@ Every back end may rely on three things. No tensor is empty. Tensors are contigu
 says otherwise. An op's outputs do not overlap its inputs, unless it says so.
 """
 
+from grouphead.ir.ops.attention import AttentionBackward, AttentionForward, AttentionOp
 from grouphead.ir.ops.core import (
     Map,
     MatMul,
@@ -43,6 +44,9 @@ from grouphead.ir.ops.indexing import Gather, Load, RegionMax, RegionMaxBackward
 __all__ = [
     "LONGEST_SIDE",
     "MOST_OVERLAP",
+    "AttentionBackward",
+    "AttentionForward",
+    "AttentionOp",
     "ConvBackwardData",
     "ConvBackwardWeights",
     "ConvForward",

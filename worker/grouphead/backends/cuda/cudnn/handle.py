@@ -13,6 +13,7 @@ import numpy as np
 from grouphead.backends.base import Array, Launch
 from grouphead.backends.cuda.context import Context
 from grouphead.backends.cuda.cudnn import plans
+from grouphead.backends.cuda.cudnn.attention import AttentionProblem
 from grouphead.backends.cuda.cudnn.plan_cache import PlanCache
 from grouphead.backends.cuda.cudnn.plans import ConvProblem, ExecutionPlan
 from grouphead.backends.cuda.cudnn.tuning import Finish, PlanRequest, Tuner
@@ -96,6 +97,7 @@ class Cudnn:
             frontend=cudnn.__version__,
         )
         self.plans: OrderedDict[ConvProblem, ExecutionPlan | None] = OrderedDict()
+        self.attention_plans: OrderedDict[AttentionProblem, ExecutionPlan | None] = OrderedDict()
         self.workspace = Workspace(context, card["totalGlobalMem"])
         self._tuner = Tuner(context, cache)
 
@@ -125,8 +127,21 @@ class Cudnn:
         self.plans.move_to_end(problem)
         return self.plans[problem]
 
+    def attention_plan(self, problem: AttentionProblem) -> ExecutionPlan | None:
+        """Its workspace has no limit, since doing without cuDNN takes more memory still."""
+        known = self.attention_plans
+        if problem not in known:
+            with self._errors():
+                known[problem] = plans.build_attention_plan(
+                    self._cudnn, self._handle, self._architecture, problem
+                )
+            if len(known) > _CACHED_PLANS:
+                known.popitem(last=False)
+        known.move_to_end(problem)
+        return known[problem]
+
     def bind(self, plan: ExecutionPlan, buffers: Sequence[Array]) -> Launch:
-        """The launch overwrites the third buffer."""
+        """The launch overwrites the buffers of the problem's results."""
         return self._bind(plan, buffers, self.workspace.request(plan))
 
     def _bind(

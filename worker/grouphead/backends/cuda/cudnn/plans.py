@@ -1,10 +1,11 @@
-"""Convolutions as cuDNN Frontend graphs."""
+"""Convolutions as cuDNN Frontend graphs, and the plans of those and of attention."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
+from grouphead.backends.cuda.cudnn.attention import AttentionProblem, describe_attention
 from grouphead.ir.ops import ConvGeometry
 from grouphead.ir.shapes import Shape, channels_last_strides, contiguous_strides, describe
 from grouphead.spec.job import Precision
@@ -60,12 +61,12 @@ class ConvProblem:
 
 
 class ExecutionPlan(NamedTuple):
-    """One built engine of a graph. `uids` are in the order of the problem's `tensor_shapes`.
+    """One built engine of a graph. `uids` are in the order of the problem's tensors.
 
     `name` is cuDNN's own for the engine and its settings.
     """
 
-    problem: ConvProblem
+    problem: ConvProblem | AttentionProblem
     graph: Any
     number: int
     name: str
@@ -98,11 +99,30 @@ def build_plans(
             )
 
 
+def build_attention_plan(
+    cudnn: Any, handle: int, architecture: int, problem: AttentionProblem
+) -> ExecutionPlan | None:
+    """The heuristics' first that can be built. Each is compiled, which is too slow to time many."""
+    notes = ["NONDETERMINISTIC"] * problem.deterministic
+    engines = _Engines(cudnn, handle, architecture, problem, notes)
+    for name, number in engines.numbers.items():
+        if (workspace := engines.build(name)) is not None:
+            return ExecutionPlan(
+                problem, engines.graph, number, name, engines.uids, workspace, tensor_cores=True
+            )
+    return None
+
+
 class _Engines:
     """What the heuristics list for a problem. Those that have one of `notes` cannot be built."""
 
     def __init__(
-        self, cudnn: Any, handle: int, architecture: int, problem: ConvProblem, notes: Sequence[str]
+        self,
+        cudnn: Any,
+        handle: int,
+        architecture: int,
+        problem: ConvProblem | AttentionProblem,
+        notes: Sequence[str],
     ) -> None:
         graph, tensors = _describe(cudnn, handle, architecture, problem)
         self._cudnn, self.graph = cudnn, graph
@@ -137,11 +157,12 @@ def _unless_unsupported(cudnn: Any) -> Iterator[None]:
 
 
 def _describe(
-    cudnn: Any, handle: int, architecture: int, problem: ConvProblem
+    cudnn: Any, handle: int, architecture: int, problem: ConvProblem | AttentionProblem
 ) -> tuple[Any, list[Any]]:
     real = cudnn.data_type.FLOAT
+    is_narrow = isinstance(problem, AttentionProblem) or problem.precision == "bfloat16"
     graph = cudnn.pygraph(
-        io_data_type=cudnn.data_type.BFLOAT16 if problem.precision == "bfloat16" else real,
+        io_data_type=cudnn.data_type.BFLOAT16 if is_narrow else real,
         intermediate_data_type=real,
         compute_data_type=real,
         handle=handle,
@@ -149,6 +170,8 @@ def _describe(
         # any machine whose toolkit is of the other version than the wheels.
         sm_version=architecture,
     )
+    if isinstance(problem, AttentionProblem):
+        return graph, describe_attention(cudnn, graph, problem)
     strides = channels_last_strides if problem.channels_last else contiguous_strides
     first, second, shape, *bias = problem.tensor_shapes
     inputs = [graph.tensor(list(each), list(strides(each))) for each in (first, second, *bias)]
