@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from tests.backends.cases_attention import attention_cases
 from tests.backends.cases_dense import dense_cases
 from tests.backends.cases_image import image_cases
 from tests.backends.cases_layers import layer_cases, local_response_cases
@@ -20,6 +21,7 @@ CASES = (
     *_named(image_cases(channels_last=True), "-nhwc"),
     *_named(loop_cases()),
     *_named(layer_cases()),
+    *_named(attention_cases()),
     *_named(local_response_cases(channels_last=False), "-nchw"),
     *_named(local_response_cases(channels_last=True), "-nhwc"),
 )

@@ -40,11 +40,15 @@ BFLOAT16_ERROR = 2**-8
 
 @dataclass(frozen=True)
 class Case:
-    """Ops to run in order. Inputs are standard normal, unless `given` says how to draw them."""
+    """Ops to run in order. Inputs are standard normal, unless `given` says how to draw them.
+
+    `inner_roundings` is how often the ops may round to bfloat16 on the way to a result.
+    """
 
     name: str
     ops: tuple[ops.Op, ...]
     given: Mapping[Tensor, Callable] = field(default_factory=dict)
+    inner_roundings: int = 0
 
     @property
     def steps(self):
@@ -55,6 +59,7 @@ class Case:
     def storages(self):
         """Each storage, with its type if that is not the back end's own."""
         keys = {op.key.storage for op in self.ops if isinstance(op, ops.Uniform)}
+        keys |= {op.random_key.storage for op in self.ops if getattr(op, "random_key", None)}
         used = (tensor.storage for op in self.steps for _, tensor in op.operands())
         types = {1: np.uint8, 8: np.uint8, 16: np.uint16}
         return {each: np.uint64 if each in keys else types.get(each.bits) for each in used}
@@ -165,9 +170,10 @@ class Trial:
                         model[tensor.storage][addresses] = rounding.to_bfloat16(expected)
                     continue
                 written[tensor.storage][addresses] = True
-                if isinstance(op, ops.ImageOp) and tensor == op.notes:
+                if tensor == getattr(op, "notes", None):
                     continue
-                _compare(op, tensor, after[tensor.storage][addresses], expected)
+                actual = after[tensor.storage][addresses]
+                _compare(op, tensor, actual, expected, self._case.inner_roundings)
                 if tensor.storage.is_bfloat16:
                     # Later ops must see the rounded value.
                     model[tensor.storage][addresses] = after[tensor.storage][addresses]
@@ -206,18 +212,19 @@ class Trial:
         return state
 
 
-def _compare(op, tensor, actual, expected):
+def _compare(op, tensor, actual, expected, inner_roundings=0):
     precision = np.finfo(actual.dtype)
     tolerance = TOLERANCES[type(op)] * float(precision.eps / np.finfo(np.float32).eps)
     with np.errstate(over="ignore"):
         expected = np.asarray(expected).astype(actual.dtype).astype(np.float64)
     sizes = abs(expected[np.isfinite(expected) & (expected != 0)])
     small = np.quantile(sizes, 0.25, method="lower") if sizes.size else 0
+    inner = inner_roundings * BFLOAT16_ERROR * sizes.max(initial=0)
     np.testing.assert_allclose(
         actual,
         expected,
         rtol=tolerance + BFLOAT16_ERROR * tensor.storage.is_bfloat16,
         # A GPU flushes subnormal numbers to zero.
-        atol=tolerance * small + float(precision.smallest_normal),
+        atol=tolerance * small + inner + float(precision.smallest_normal),
         err_msg=f"{type(op).__name__} gave a wrong {tensor.storage.name}",
     )

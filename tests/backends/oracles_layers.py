@@ -89,7 +89,54 @@ def _lrn_backward(op, read):
     return {op.dx: dy * scale**-beta + 2 * x * dsquares}
 
 
+def _dropout_factors(op, read):
+    if not op.random_key:
+        return np.ones(op.scores_shape)
+    seed, step, shard = read(op.random_key).tolist()
+    size = math.prod(op.scores_shape)
+    start, shard = (shard * size, 0) if op.joined else (0, shard)
+    key, counter = np.array([seed, op.stream], np.uint64), [0, 0, shard, step]
+    words = np.random.Philox(key=key, counter=counter).random_raw(start + size).view(np.uint32)
+    noise = (words[start : start + size].reshape(op.scores_shape) >> 8) / 2**24
+    return (noise >= op.dropout_ratio) / (1 - op.dropout_ratio)
+
+
+def _attention_rows(op, read):
+    """For each query: its place, the softmax over its keys, and what dropout multiplies that by."""
+    query, key, factors = read(op.query), read(op.key), _dropout_factors(op, read)
+    bias = np.broadcast_to(read(op.bias) if op.bias else 0, op.scores_shape)
+    for n, h, t in np.ndindex(op.scores_shape[:3]):
+        powers = np.exp(key[n, h] @ query[n, h, t] * op.scale + bias[n, h, t])
+        if op.causal:
+            powers[t + 1 :] = 0
+        yield (n, h, t), powers / (powers.sum() or 1), factors[n, h, t]
+
+
+def _attention_forward(op, read):
+    value, out = read(op.value), np.zeros(op.out.shape)
+    for (n, h, t), weights, factors in _attention_rows(op, read):
+        out[n, h, t] = (weights * factors) @ value[n, h]
+    return {op.out: out, op.notes: 0}
+
+
+def _attention_backward(op, read):
+    """Through the whole Jacobian of each softmax."""
+    query, key, value, dout = map(read, (op.query, op.key, op.value, op.dout))
+    dquery, dkey, dvalue = map(np.zeros_like, (query, key, value))
+    dscores = np.zeros(op.scores_shape)
+    for (n, h, t), weights, factors in _attention_rows(op, read):
+        jacobian = np.diag(weights) - np.outer(weights, weights)
+        dscores[n, h, t] = jacobian @ (value[n, h] @ dout[n, h, t] * factors)
+        dvalue[n, h] += np.outer(weights * factors, dout[n, h, t])
+        dquery[n, h, t] = op.scale * dscores[n, h, t] @ key[n, h]
+        dkey[n, h] += op.scale * np.outer(dscores[n, h, t], query[n, h, t])
+    results = {op.dquery: dquery, op.dkey: dkey, op.dvalue: dvalue}
+    return results | ({op.dscores: dscores} if op.dscores else {})
+
+
 LAYER_ORACLES = {
+    ops.AttentionForward: _attention_forward,
+    ops.AttentionBackward: _attention_backward,
     ops.Gather: _gather,
     ops.ScatterAdd: _scatter_add,
     ops.TopK: _top_k,
@@ -101,6 +148,8 @@ LAYER_ORACLES = {
 }
 
 LAYER_TOLERANCES = {
+    ops.AttentionForward: 2e-5,
+    ops.AttentionBackward: 1e-4,
     ops.Gather: 0,
     ops.ScatterAdd: 2e-5,
     ops.TopK: 0,

@@ -1,4 +1,5 @@
-"""Stands in for the cuDNN Frontend: one convolution to a graph, perhaps with a bias and a ReLU.
+"""Stands in for the cuDNN Frontend: one convolution to a graph, perhaps with a bias and a ReLU, or
+one pass of attention in bfloat16.
 
 It offers one engine, the worst that the caller allows: one that rounds to TF32, unless tensor cores
 are deselected. Each writes all over its workspace. Tests may put others in `_ENGINES`. Its machine
@@ -11,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tests.emulator import convolution, memory, queues, rounding
+from tests.emulator import attention, convolution, memory, queues, rounding
 from tests.emulator.machine import MisuseError, machine
 
 __version__ = "1.23.0"
@@ -87,7 +88,7 @@ def _queue_of(handle):
 
 class tensor:
     def __init__(self):
-        self._dim = self._stride = self._uid = None
+        self._dim = self._stride = self._uid = self._type = None
         self._is_virtual = True
 
     def set_output(self, output, /):
@@ -102,6 +103,10 @@ class tensor:
         self._stride = tuple(stride)
         return self
 
+    def set_data_type(self, data_type, /):
+        self._type = data_type
+        return self
+
     def get_uid(self):
         return self._uid or 0
 
@@ -112,12 +117,49 @@ class pygraph:
     ):
         self._handle, self._knows_card = handle, sm_version == 90
         self._stage = "described"
-        self._dtype = np.uint16 if io_data_type is data_type.BFLOAT16 else np.float32
+        self._type, self._attention = io_data_type, None
         self._bias, self._relu = (), False
         self._deselected, self._built = set(), set()
 
-    def tensor(self, dim, stride):
-        return tensor().set_output(True).set_dim(dim).set_stride(stride)
+    def tensor(self, dim, stride, data_type=None):
+        return tensor().set_output(True).set_dim(dim).set_stride(stride).set_data_type(data_type)
+
+    def sdpa(
+        self,
+        q,
+        k,
+        v,
+        *,
+        attn_scale=None,
+        bias=None,
+        use_causal_mask=False,
+        dropout=None,
+        generate_stats=None,
+    ):
+        if not generate_stats or len(dropout or "ab") != 2:
+            raise MisuseError("the stand-in makes stats, and takes dropout as a mask and a scale")
+        given = {"q": q, "k": k, "v": v, "bias": bias}
+        return self._attend(attention.forward, given, dropout, attn_scale, use_causal_mask, 2)
+
+    def sdpa_backward(
+        self,
+        q,
+        k,
+        v,
+        o,
+        dO,
+        stats,
+        *,
+        attn_scale=None,
+        bias=None,
+        use_causal_mask=False,
+        dropout=None,
+        use_deterministic_algorithm=False,
+    ):
+        if len(dropout or "abc") != 3:
+            raise MisuseError("the stand-in takes dropout as a mask, a scale and its inverse")
+        given = {"q": q, "k": k, "v": v, "o": o, "dO": dO, "stats": stats, "bias": bias}
+        return self._attend(attention.backward, given, dropout, attn_scale, use_causal_mask, 3)
 
     def conv_fprop(self, image, weight, padding, stride, dilation):
         return self._add("fprop", image, weight, padding, stride, dilation)
@@ -143,14 +185,24 @@ class pygraph:
 
     def build_operation_graph(self):
         self._advance("validated", "lowered")
+        (self._check_attention if self._attention else self._check_convolution)()
+        for uid, each in enumerate(self._tensors + self._bias, start=1):
+            each._uid = uid
+
+    def _check_attention(self):
+        q, k, v = self._tensors[:3]
+        if any(each._type is not data_type.BFLOAT16 or each._dim[3] % 8 for each in (q, k, v)):
+            raise cudnnGraphNotSupportedError("hidden_dim should be multiple of 8")
+        if any(each._stride[3] != 1 for each in self._tensors):
+            raise cudnnGraphNotSupportedError("The stride for the last dimension should be 1")
+
+    def _check_convolution(self):
         x, weights, y = (self._tensors[role]._dim for role in _ROLES[self._kind])
         fits = len(x) in (4, 5) and x[1] % weights[1] == 0 and y[1] % (x[1] // weights[1]) == 0
         if not fits or y != convolution.output_shape(x, weights, *self._geometry):
             raise RuntimeError(f"CUDNN_STATUS_BAD_PARAM: {x} with {weights} does not give {y}")
         if any(bias._dim != (1, y[1], *[1] * (len(y) - 2)) for bias in self._bias):
             raise RuntimeError("CUDNN_STATUS_BAD_PARAM: the bias does not fit")
-        for uid, each in enumerate(self._tensors + self._bias, start=1):
-            each._uid = uid
 
     def create_execution_plans(self, modes, /):
         self._advance("lowered", "listed")
@@ -193,7 +245,7 @@ class pygraph:
         if not engine.runs:
             raise RuntimeError("CUDNN_STATUS_EXECUTION_FAILED")
         arrays = [
-            memory.floats(address, each._dim, "a cuDNN tensor", each._stride, self._dtype)
+            memory.floats(address, each._dim, "a cuDNN tensor", each._stride, self._dtype(each))
             for address, each in zip(addresses, tensors, strict=True)
         ]
         words = self._workspace_bytes(engine) // 4
@@ -204,7 +256,10 @@ class pygraph:
             queue.milliseconds += time(arrays) if callable(time) else time
             machine.engines[engine.name] += 1
             scratch.fill(np.nan)
-            rounding.write(arrays[2], self._compute(engine, *map(rounding.read, arrays)))
+            if self._attention:
+                self._attention(arrays)
+            else:
+                rounding.write(arrays[2], self._compute(engine, *map(rounding.read, arrays)))
             scratch.fill(np.nan)
 
         queue.launch(run, "cuDNN")
@@ -219,6 +274,24 @@ class pygraph:
         if not engine.deterministic:
             result *= 1 + np.random.default_rng().integers(2, size=out.shape) * 2.0**-23
         return np.maximum(result + bias, 0) if self._relu else result + bias
+
+    def _attend(self, compute, given, dropout, scale, causal, count):
+        given |= zip(("mask", "scale", "scale_inv"), dropout or (), strict=False)
+        given = {name: each for name, each in given.items() if each}
+        results = [tensor() for _ in range(count)]
+
+        @np.errstate(all="ignore")
+        def run(arrays):
+            inputs = dict(zip(given, map(rounding.read, arrays), strict=False))
+            values = compute(**inputs, attn_scale=scale, causal=causal)
+            for array, each in zip(arrays[len(given) :], values, strict=True):
+                rounding.write(array, each)
+
+        self._attention, self._tensors = run, (*given.values(), *results)
+        return results
+
+    def _dtype(self, tensor):
+        return np.uint16 if (tensor._type or self._type) is data_type.BFLOAT16 else np.float32
 
     def _allows(self, engine):
         is_exact = numerical_note.TENSOR_CORE in self._deselected

@@ -60,7 +60,7 @@ class Attention(LayerType):
             return [(samples, heads, length, value[3])]
         return [(samples, length, heads * value[3])]
 
-    def head_shapes(self, bottoms: Sequence[Shape]) -> list[Shape]:
+    def head_shapes(self, bottoms: Sequence[Shape]) -> Sequence[Shape]:
         """The query, the key and the value, each as N x heads x length x width."""
         shapes = self._sequences(bottoms)
         if len(shapes) == 3 and all(len(shape) == 4 for shape in shapes):
@@ -70,7 +70,7 @@ class Attention(LayerType):
                     f"{shapes[0][1]}: bottoms of four axes are N x heads x length x width",
                     "num_heads",
                 )
-            return list(shapes)
+            return shapes
         if any(len(shape) != 3 for shape in shapes):
             raise ShapeError(
                 f"the bottoms must be N x length x width, but are "

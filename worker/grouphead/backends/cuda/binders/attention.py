@@ -21,7 +21,7 @@ from grouphead.ir import ops
 from grouphead.ir.expressions import Constant, equal, maximum, where
 from grouphead.ir.products import transposed
 from grouphead.ir.tensors import Dtype, Storage, Tensor
-from grouphead.ir.views import expanded
+from grouphead.ir.views import expanded, packed_strides
 
 _VECTOR = POINTER_ALIGNMENT // 2
 """cuDNN moves this many bfloat16 at once, so each of its rows must start at a multiple."""
@@ -130,9 +130,8 @@ def _fused(gpu: Gpu, op: ops.AttentionOp) -> list[_Step] | None:
         before.append(ops.Map(operands["bias"], finite))
         has_no_key = op.notes < 1.5 * _LOWEST_BIAS
         if isinstance(op, ops.AttentionBackward):
-            # cuDNN wants the gradient of `out` to lie as that does.
-            masked = replace(op.dout.storage, name="masked dout")
-            operands["dout"] = replace(op.dout, storage=masked)
+            masked = Tensor.new("masked dout", op.dout.shape, Dtype.BFLOAT16)
+            operands["dout"] = replace(masked, strides=packed_strides(op.dout))
             before.append(ops.Map(operands["dout"], where(has_no_key, 0, op.dout)))
         else:
             after.append(ops.Map(op.out, where(has_no_key, 0, op.out)))

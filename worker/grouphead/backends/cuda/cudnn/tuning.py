@@ -190,5 +190,5 @@ def _tensor_cores(plans: Sequence[ExecutionPlan]) -> bool:
     return any(plan.tensor_cores for plan in plans)
 
 
-def _identity(plan: ExecutionPlan) -> tuple[ConvProblem, str]:
+def _identity(plan: ExecutionPlan) -> tuple[object, str]:
     return plan.problem, plan.name
