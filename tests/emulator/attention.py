@@ -23,9 +23,9 @@ def forward(q, k, v, attn_scale, causal, bias=0, mask=1, scale=1):
     return _narrowed(powers * mask) @ v * scale / total, largest + np.log(total)
 
 
-def backward(q, k, v, o, dO, stats, attn_scale, causal, bias=0, mask=1, scale=1, scale_inv=1):
+def backward(q, k, v, o, do, stats, attn_scale, causal, bias=0, mask=1, scale=1, scale_inv=1):
     """The gradients of q, k and v. The weights follow from `stats`, and their overlap from `o`."""
     weights = np.exp(_scores(q, k, attn_scale, causal, bias) - stats)
-    overlap = (dO.astype(np.float64) * o).sum(axis=3, keepdims=True) * scale_inv
-    dscores = _narrowed(weights * scale * (dO @ v.mT * mask - overlap) * attn_scale)
-    return dscores @ k, dscores.mT @ q, _narrowed(weights * scale * mask).mT @ dO
+    overlap = (do.astype(np.float64) * o).sum(axis=3, keepdims=True) * scale_inv
+    dscores = _narrowed(weights * scale * (do @ v.mT * mask - overlap) * attn_scale)
+    return dscores @ k, dscores.mT @ q, _narrowed(weights * scale * mask).mT @ do

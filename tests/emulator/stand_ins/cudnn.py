@@ -158,7 +158,7 @@ class pygraph:
     ):
         if len(dropout or "abc") != 3:
             raise MisuseError("the stand-in takes dropout as a mask, a scale and its inverse")
-        given = {"q": q, "k": k, "v": v, "o": o, "dO": dO, "stats": stats, "bias": bias}
+        given = {"q": q, "k": k, "v": v, "o": o, "do": dO, "stats": stats, "bias": bias}
         return self._attend(attention.backward, given, dropout, attn_scale, use_causal_mask, 3)
 
     def conv_fprop(self, image, weight, padding, stride, dilation):
