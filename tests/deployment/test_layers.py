@@ -10,13 +10,13 @@ from grouphead.deployment.onnx.model import CONVERTERS
 from grouphead.layers.data import DataLayer
 from grouphead.layers.registry import layer_types
 from tests.deployment.models import declared, free_axes, run_onnx, run_opencv, write_net
-from tests.layers.gradient_cases import all_cases, caffe2_cases, case, uniform
+from tests.layers.gradient_cases import all_cases, caffe2_cases, case, transformer_cases, uniform
 from tests.recorded import assert_agrees
 from tests.spec.refusals import refusal
 
 _IMAGE = (2, 3, 7, 6)
 _NOT_DEPLOYED = {"Accuracy", "Filter", "HDF5Output", "Input", "Python", "Silence"}
-_ONLY_OURS = {each.type for each in caffe2_cases()}
+_ONLY_OURS = {each.type for each in (*caffe2_cases(), *transformer_cases())}
 _NOT_IN_OPENCV = {
     *("ArgMax", "BatchReindex", "Embed", "Im2col", "LSTM", "LSTMUnit", "Parameter", "RNN"),
     *("Reduction", "SPP", "Threshold"),
@@ -47,6 +47,8 @@ CASES = [
     case("Power", _IMAGE, scale=0, shift=2, power=2),
     case("BatchNorm", _IMAGE, use_global_stats=False),
     case("BatchNorm", (4,)),
+    case("Constant", shape=[2, 2], values=[1, 2, 3, 4]),
+    case("Constant", _IMAGE, values=1.5),
 ]
 
 

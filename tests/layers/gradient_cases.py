@@ -218,6 +218,15 @@ def loss_cases():
     far = [1000 * uniform(-1, 1, *rows), 1000 * uniform(-1, 1, *rows)[::-1].T.reshape(rows)]
     return [
         case("SoftmaxWithLoss", rows, labels(4, 5), label_smoothing=0.1),
+        case("SoftmaxWithLoss", rows, labels(4, 5), class_weight=[0.1, 0, 0.05, 0.2]),
+        case(
+            "SoftmaxWithLoss",
+            maps,
+            labels(4, 2, 3),
+            class_weight=[1, 2, 3, 0.5],
+            label_smoothing=0.2,
+            ignore_label=2,
+        ),
         case("SoftmaxWithLoss", maps, labels(4, 2, 3), label_smoothing=0.3, ignore_label=2),
         case("InfogainLoss", rows, labels(4, 5), matrix),
         case("InfogainLoss", maps, labels(5, 2, 3), matrix, ignore_label=4, tops=2),
@@ -292,6 +301,26 @@ def caffe2_cases():
     ]
 
 
+def transformer_cases():
+    """The layers of newer nets, which neither Caffe nor Caffe2 has."""
+    tokens, image = (2, 3, 5), (2, 6, 3, 2)
+    return [
+        case("LayerNorm", tokens),
+        case("LayerNorm", tokens, axis=1, bias_term=False, eps=0.1),
+        case("LayerNorm", (5,), affine=False),
+        case("LayerNorm", image, axis=1, num_axes=1),
+        case("RMSNorm", tokens),
+        case("RMSNorm", image, axis=1, num_axes=2, affine=False, eps=0.1),
+        case("GroupNorm", image, groups=2),
+        case("GroupNorm", (3, 6), groups=2, affine=False),
+        case("GELU", tokens),
+        case("GELU", tokens, approximate="tanh"),
+        case("DropPath", (6, 2, 3), dropout_ratio=0.4),
+        case("Constant", shape=[2, 3], learn=True, filler="gaussian"),
+        case("Constant", tokens, shape=[1, 4], learn=True, filler="gaussian", check_bottoms=[]),
+    ]
+
+
 class Wave(grouphead.Layer):
     def setup(self, bottom, top):
         self.blobs.add_blob(bottom[0].channels).data[...] = 1
@@ -326,5 +355,6 @@ def all_cases():
         *loss_cases(),
         *recurrent_cases(),
         *caffe2_cases(),
+        *transformer_cases(),
         *python_cases(),
     ]

@@ -90,6 +90,13 @@ def _contrastive(x, batch):
     return mean(np.where(batch["classes"], distances, np.maximum(9 - distances, 0)) ** 2) / 2
 
 
+_WEIGHTS = [0.01, 0.2, 0, 0.05, 0.1, 0.3]
+
+
+def _weighted(x, labels):
+    return np.average(surprises(x, labels), weights=np.take(_WEIGHTS, labels[labels != IGNORED]))
+
+
 _MAP = layer("map", "Reshape", bottom="fc", shape=[0, 3, 2])
 _DIVISORS = {
     "VALID": lambda terms, labels: max(len(terms), 1),
@@ -119,6 +126,13 @@ def _modes(mode):
 
 
 CASES = {name: case for mode in _DIVISORS for name, case in _modes(mode).items()} | {
+    "class weights": Case(
+        [layer("loss", "SoftmaxWithLoss", bottom=["fc", "classes"], class_weight=_WEIGHTS)],
+        lambda x, b: _weighted(x, b["classes"]),
+    ),
+    "class weights and ignored labels": Case(
+        [softmax(class_weight=_WEIGHTS)], lambda x, b: _weighted(x, b["label"])
+    ),
     "infogain": Case(
         [
             layer("ones", "DummyData", shape=[[6, 6]], data_filler={"value": 1}),

@@ -95,7 +95,9 @@ def test_workers_give_the_whole_batchs_update_and_loss(name, workers, tmp_path):
     assert_descends(CASES[name], start, end, [each["loss"] for each in results])
 
 
-@pytest.mark.parametrize("name", [MINED, "losses that a layer adds up", "softmax NONE"])
+@pytest.mark.parametrize(
+    "name", [MINED, "losses that a layer adds up", "softmax NONE", "class weights"]
+)
 def test_one_device_gives_it_from_several_shards(name, device, tmp_path):
     solver = Solver(job_of(tmp_path, CASES[name].layers, 2), device=device, keep=())
     start = weights_of(solver.net)["fc/0"]
@@ -245,9 +247,10 @@ def test_counting_ahead_leaves_no_trace_in_layers_that_keep_state(tmp_path):
     "noisy",
     [
         layer("noisy", "Dropout"),
+        layer("noisy", "DropPath", dropout_ratio=0.5),
         layer("noisy", "Pooling", pool="STOCHASTIC", kernel_h=1, kernel_w=2),
     ],
-    ids=["dropout", "pooling"],
+    ids=["dropout", "drop path", "pooling"],
 )
 def test_random_layers_draw_what_they_would_for_the_whole_batch(noisy, tmp_path):
     shaped = [layer("p", "Sigmoid"), layer("map", "Reshape", shape=[0, 1, 1, 6])]

@@ -16,7 +16,7 @@ from grouphead.layers.arithmetic import Arithmetic, Bias, Eltwise, Scale
 from grouphead.layers.base import SUM, Divisor
 from grouphead.layers.data import DummyData, FileData
 from grouphead.layers.joining import Concat, Split
-from grouphead.layers.lookup import Parameter
+from grouphead.layers.lookup import Constant, Parameter
 from grouphead.layers.reduction import ReduceAxes, Reduction
 from grouphead.layers.reshaping import Flatten, Reshape
 
@@ -55,16 +55,15 @@ def follow_samples(graph: Graph) -> SampleFlow:
     for node in graph.nodes:
         if _may_change_shapes(node) or not varying.isdisjoint(node.bottoms):
             varying.update(node.tops)
-        if isinstance(node.layer, Parameter | DummyData) or (
-            node.bottoms and flow.constants.issuperset(node.bottoms)
-        ):
+        is_source = isinstance(node.layer, Constant | Parameter | DummyData)
+        if flow.constants.issuperset(node.bottoms) and (node.bottoms or is_source):
             flow.constants.update(node.tops)
         elif any(bottom in flow.means for bottom in node.bottoms):
             _follow_means(graph, flow, node, node in in_loss)
         elif divisor := node.layer.divisor():
             flow.means[node.tops[0]] = frozenset([node])
             # Scores and labels have as many samples, so one of a fixed shape fixes the other's.
-            if divisor == SUM or divisor.ignored is not None or varying >= {*node.bottoms[:2]}:
+            if divisor == SUM or divisor.reads_values or varying >= {*node.bottoms[:2]}:
                 flow.uneven[node] = divisor
         elif node in in_loss and node.layer.mixes_samples(node.phase):
             flow.dependent[node] = Cause.MIXES_SAMPLES

@@ -12,6 +12,9 @@ from grouphead.spec.validation import describe, validate
 
 _PHASES: tuple[PhaseName, ...] = ("train", "test")
 
+_NO_DEFAULT_BOTTOM = DATA_LAYER_TYPES | {"constant"}
+"""A bottom would give a Constant another axis, so it has one only if it names one."""
+
 
 class _PhaseKeys(Spec):
     phase: PhaseName | None = None
@@ -30,7 +33,7 @@ def read_layers(document: Document) -> list[LayerSpec]:
     producers: dict[PhaseName, list[LayerSpec]] = {phase: [] for phase in _PHASES}
     for index in range(len(document.value)):
         layer = _read_layer(document.at(index), index)
-        is_wired = "bottom" in layer.model_fields_set or layer.type.lower() in DATA_LAYER_TYPES
+        is_wired = "bottom" in layer.model_fields_set or layer.type.lower() in _NO_DEFAULT_BOTTOM
         for each in [layer] if is_wired else _after_previous(layer, producers):
             layers.append(each)
             for phase in _phases_of(each) if each.top else ():

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -11,6 +11,7 @@ from grouphead.ir.expressions import (
     Expr,
     absolute,
     clamp,
+    erf,
     exp,
     log,
     maximum,
@@ -24,6 +25,7 @@ from grouphead.ir.expressions import (
 )
 from grouphead.ir.ops import Map, Reduce
 from grouphead.ir.shapes import Shape, describe
+from grouphead.ir.tensors import Tensor
 from grouphead.layers.base import (
     DeclaredParameter,
     EngineOption,
@@ -34,6 +36,7 @@ from grouphead.layers.base import (
 )
 from grouphead.layers.fillers import Filler
 from grouphead.layers.registry import register
+from grouphead.spec.base import Lower
 from grouphead.spec.net import Phase
 
 
@@ -146,6 +149,37 @@ class Swish(Pointwise):
         return y * self.beta + sigmoid(x * self.beta) * (1 - y * self.beta)
 
 
+_GELU_LINEAR = math.sqrt(8 / math.pi)
+_GELU_CUBIC = 0.044715 * _GELU_LINEAR
+"""Twice the paper's factors, since `(1 + tanh(u)) / 2` is `sigmoid(2 * u)`."""
+
+
+@register
+class GELU(Pointwise):
+    """`x` times the chance that a standard normal number is below `x`.
+
+    `approximate: tanh` takes the form that GPT-2 was trained with.
+    """
+
+    approximate: Lower[Literal["none", "tanh"]] = "none"
+
+    def function(self, x: Expr) -> Expr:
+        return x * self._chance(x)
+
+    def derivative(self, x: Expr, y: Expr) -> Expr:
+        chance = self._chance(x)
+        if self.approximate == "tanh":
+            density = chance * (1 - chance) * (x * x * (3 * _GELU_CUBIC) + _GELU_LINEAR)
+        else:
+            density = exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
+        return chance + x * density
+
+    def _chance(self, x: Expr) -> Expr:
+        if self.approximate == "tanh":
+            return sigmoid(x * (x * x * _GELU_CUBIC + _GELU_LINEAR))
+        return erf(x * math.sqrt(0.5)) * 0.5 + 0.5
+
+
 @register
 class BNLL(Pointwise):
     """`log(1 + exp(x))`, also known as softplus."""
@@ -201,7 +235,7 @@ class Dropout(LayerType):
 
     def forward(self, io: Operands) -> Ops:
         if io.phase == Phase.TRAIN:
-            yield io.draw_uniform(io.scratch("noise", io.top[0].shape))
+            yield io.draw_uniform(self._noise(io))
         yield Map(io.top[0], self._masked(io.bottom[0], io))
 
     def backward(self, io: Operands) -> Ops:
@@ -211,8 +245,21 @@ class Dropout(LayerType):
     def _masked(self, values: Expr, io: Operands) -> Expr:
         if io.phase == Phase.TEST:
             return values
-        kept = io.scratch("noise", io.top[0].shape) >= self.dropout_ratio
-        return values * kept * (1 / (1 - self.dropout_ratio))
+        return values * (self._noise(io) >= self.dropout_ratio) * (1 / (1 - self.dropout_ratio))
+
+    def _noise(self, io: Operands) -> Tensor:
+        return io.scratch("noise", io.top[0].shape)
+
+
+@register
+class DropPath(Dropout):
+    """A Dropout of whole samples. At the end of a residual branch, this is stochastic depth."""
+
+    dropout_ratio: Annotated[float, Field(ge=0, lt=1)] = 0.1
+
+    def _noise(self, io: Operands) -> Tensor:
+        shape = io.top[0].shape
+        return io.scratch("noise", shape[:1] + (1,) * (len(shape) - 1))
 
 
 _NATURAL = -1

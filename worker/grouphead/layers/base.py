@@ -4,10 +4,11 @@ After it come the checks of shapes, and the views, that several layers share.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
+import numpy as np
 from pydantic import BeforeValidator
 
 from grouphead.ir import ops
@@ -57,11 +58,32 @@ class Divisor:
     """What a layer divides its sum over the samples by: the size of a bottom's first `axes`.
 
     Without `axes` it is the number of the bottom's elements, less those that are `ignored`.
+    With `weights` those are class numbers, and each counts as much as its class weighs.
     """
 
     bottom: int
     axes: int | None = None
     ignored: int | None = None
+    weights: tuple[float, ...] = ()
+
+    @property
+    def reads_values(self) -> bool:
+        return self.ignored is not None or bool(self.weights)
+
+    def counter(self, xp: Any) -> Callable[[Any], Any]:
+        """From the bottom's values to the divisor, in `xp`, if it `reads_values`."""
+        if not self.weights:
+            return lambda values: (xp.trunc(values) != self.ignored).sum()
+        classes = len(self.weights)
+        counted = [weight * (label != self.ignored) for label, weight in enumerate(self.weights)]
+        table = xp.asarray([*counted, 0], np.float32)
+
+        def count(values: Any) -> Any:
+            labels = xp.trunc(values)
+            rows = xp.where((labels >= 0) & (labels < classes), labels, classes)
+            return table[rows.astype(np.int32)].sum()
+
+        return count
 
     def of_shape(self, shape: Shape) -> int:
         return math.prod(shape[: self.axes])

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, ClassVar, Literal
 
 import numpy as np
@@ -28,7 +29,7 @@ from grouphead.layers.base import (
 )
 from grouphead.layers.losses import Ignoring, Normalized
 from grouphead.layers.registry import register
-from grouphead.spec.base import PositiveCount, Upper
+from grouphead.spec.base import PositiveCount, Repeated, Upper
 
 _SMALLEST_PROBABILITY = float(np.finfo(np.float32).tiny)
 _LOG_THRESHOLD = 1e-20
@@ -132,27 +133,74 @@ class SoftmaxWithLoss(_OfSoftmax):
     """The cross-entropy of the scores' softmax. A second top gives the probabilities.
 
     `label_smoothing` is the share of the target that is spread evenly over all classes. The default
-    `normalization` is VALID.
+    `normalization` is VALID. `class_weight` lists a weight for each class. As in PyTorch, VALID
+    then divides by the sum of the labels' weights; the other modes divide as they do without it.
     """
 
     label_smoothing: Annotated[float, Field(ge=0, le=1)] = 0
+    class_weight: Repeated[Annotated[float, Field(ge=0, allow_inf_nan=False)]] = ()
     engine: EngineOption = "DEFAULT"
 
+    def top_shapes(self, bottoms: Sequence[Shape], top_count: int) -> Sequence[Shape]:
+        if len(self.class_weight) not in (0, classes := self.classes(bottoms)):
+            raise ShapeError(
+                f"the scores have {classes:,} classes, but class_weight lists "
+                f"{len(self.class_weight):,}; give one weight for each class",
+                "class_weight",
+            )
+        return super().top_shapes(bottoms, top_count)
+
+    def divisor(self) -> Divisor:
+        divisor = super().divisor()
+        return replace(divisor, weights=self.class_weight) if self._counts_labels() else divisor
+
+    def _counts_labels(self) -> bool:
+        return super()._counts_labels() or (bool(self.class_weight) and self._mode() == "VALID")
+
+    def _shares(self, io: Operands) -> Expr:
+        if not self.class_weight:
+            return super()._shares(io)
+        return self._unless_ignored(io, self._weights(io)[1])
+
     def _sum_losses(self, io: Operands, probabilities: Tensor) -> Ops:
+        if self.class_weight:
+            table, weights = self._weights(io)
+            yield Load(table, np.array(self.class_weight, np.float32).tobytes())
+            labels = io.bottom[1].reshape(weights.size)
+            yield Gather(table, labels, weights.reshape(1, weights.size, 1))
         pick, picked = self._pick(io, probabilities)
         yield pick
-        loss = _surprise(picked, _SMALLEST_PROBABILITY)
-        if share := self.label_smoothing:
+        of_label, of_each = self._targets(io)
+        loss = _surprise(picked, _SMALLEST_PROBABILITY) * of_label
+        if self.label_smoothing:
             total = io.scratch("total surprise", picked.shape)
-            yield ops.Reduce(total, _surprise(probabilities, _SMALLEST_PROBABILITY))
-            loss = loss * (1 - share) + total * (share / max(probabilities.shape[1], 1))
+            yield ops.Reduce(total, _surprise(probabilities, _SMALLEST_PROBABILITY) * of_each)
+            loss = loss + total
         yield ops.Reduce(io.top[0], self._per_label(io, loss))
 
     def _error(self, io: Operands, probabilities: Tensor) -> Expr:
-        target = self._is_labelled_class(io)
-        if share := self.label_smoothing:
-            target = target * (1 - share) + share / max(probabilities.shape[1], 1)
-        return probabilities - target
+        of_label, of_each = self._targets(io)
+        target = self._is_labelled_class(io) * of_label
+        if self.label_smoothing:
+            target = target + of_each
+        if not self.class_weight:
+            return probabilities - target
+        spread = self.label_smoothing * sum(self.class_weight) / len(self.class_weight)
+        return probabilities * (of_label + spread) - target
+
+    def _targets(self, io: Operands) -> tuple[Expr | float, Expr | float]:
+        """What the surprise at the label's class counts for, and that at each class."""
+        kept = 1 - self.label_smoothing
+        spread = self.label_smoothing / max(self._scores(io.bottom[0]).shape[1], 1)
+        if not self.class_weight:
+            return kept, spread
+        table, weights = self._weights(io)
+        return weights * kept, table * spread
+
+    def _weights(self, io: Operands) -> tuple[Tensor, Tensor]:
+        """Of each class, and of each label."""
+        outer, classes, inner = self._folded(io.bottom[0].shape)
+        return io.scratch("table", (1, classes, 1)), io.scratch("weights", (outer, 1, inner))
 
 
 @register

@@ -5,16 +5,19 @@ A number that names no row gives a row of NaN.
 
 import math
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import ClassVar, Self
 
-from grouphead.ir.expressions import Constant
-from grouphead.ir.ops import Gather, Map, Reduce, ScatterAdd
+import numpy as np
+from pydantic import model_validator
+
+from grouphead.ir import expressions
+from grouphead.ir.ops import Gather, Load, Map, Reduce, ScatterAdd
 from grouphead.ir.shapes import Shape, describe
 from grouphead.ir.tensors import Tensor
 from grouphead.layers.base import BlobShape, DeclaredParameter, LayerType, Operands, Ops, ShapeError
 from grouphead.layers.fillers import ZEROS, Filler
 from grouphead.layers.registry import register
-from grouphead.spec.base import PositiveCount
+from grouphead.spec.base import PositiveCount, Repeated
 from grouphead.spec.net import Phase
 
 
@@ -81,7 +84,7 @@ class BatchReindex(LayerType):
 
     def backward(self, io: Operands) -> Ops:
         if dx := io.bottom_diff[0]:
-            yield Map(_rows(dx), Constant(0))
+            yield Map(_rows(dx), expressions.Constant(0))
             yield ScatterAdd(_rows(io.top_diff[0]), io.bottom[1], _rows(dx))
 
 
@@ -108,3 +111,68 @@ class Parameter(LayerType):
     def backward(self, io: Operands) -> Ops:
         if diff := io.param_diff[0]:
             yield Map(diff, diff + io.top_diff[0])
+
+
+@register
+class Constant(LayerType):
+    """A blob of fixed `values`: one for all its elements, or one for each, in row-major order.
+
+    With `learn` it is a parameter instead, which starts from `filler`, or else as zeros. If it
+    names a `bottom`, the top has a new first axis with a copy for each of that blob's samples, as a
+    class token needs. Without `shape`, the values make a vector, or a scalar if there is only one.
+    """
+
+    bottom_count: ClassVar = range(2)
+    shape: BlobShape[PositiveCount] | None = None
+    values: Repeated[float] = ()
+    learn: bool = False
+    filler: Filler | None = None
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if self.learn and self.values:
+            raise ValueError("a learned blob starts from a filler; give that in place of values")
+        if self.filler and not self.learn:
+            raise ValueError("only a learned blob has a filler; add learn: true, or give values")
+        if not (self.learn or self.values):
+            raise ValueError("give its values, or learn: true")
+        if len(self.values) not in (0, 1, size := math.prod(self.own_shape)):
+            raise ValueError(
+                f"a shape of {describe(self.own_shape)} needs {size:,} value(s), or one for all, "
+                f"but there are {len(self.values):,}"
+            )
+        return self
+
+    @property
+    def own_shape(self) -> Shape:
+        if self.shape is not None:
+            return self.shape
+        return (len(self.values),) if len(self.values) > 1 else ()
+
+    def top_shapes(self, bottoms: Sequence[Shape], top_count: int) -> Sequence[Shape]:
+        if bottoms and not bottoms[0]:
+            raise ShapeError("the bottom is a scalar; give one with a row for each sample")
+        return [(bottoms[0][0], *self.own_shape) if bottoms else self.own_shape]
+
+    def parameters(self, bottoms: Sequence[Shape]) -> Sequence[DeclaredParameter]:
+        return [DeclaredParameter(self.own_shape, self.filler or ZEROS)] * self.learn
+
+    def has_parameters(self, bottom_count: int) -> bool:
+        return self.learn
+
+    def is_differentiable(self, bottom: int) -> bool:
+        return False
+
+    def forward(self, io: Operands) -> Ops:
+        if len(self.values) == 1:
+            yield Map(io.top[0], expressions.Constant(self.values[0]))
+            return
+        blob = io.param[0] if self.learn else io.scratch("values", self.own_shape)
+        if not self.learn:
+            yield Load(blob, np.array(self.values, np.float32).tobytes())
+        yield Map(io.top[0], blob)
+
+    def backward(self, io: Operands) -> Ops:
+        if self.learn and (diff := io.param_diff[0]):
+            copies = io.top_diff[0].reshape(io.top[0].size // diff.size, diff.size)
+            yield Reduce(diff.reshape(1, diff.size), copies, accumulate=True)

@@ -63,16 +63,21 @@ class Normalized(Ignoring):
     def _counts_labels(self) -> bool:
         return self.ignore_label is not None and self._mode() == "VALID"
 
+    def _shares(self, io: Operands) -> Expr:
+        """What each label adds to the VALID divisor."""
+        return self._counts(io)
+
     def _normalize(self, io: Operands, samples: int) -> Ops:
         """Divides the summed loss."""
         loss = io.top[0]
         if self._counts_labels():
-            yield Reduce(io.scratch("valid", ()), self._counts(io))
+            yield Reduce(io.scratch("valid", ()), self._shares(io))
         yield Map(loss, loss / self._normalizer(io, samples))
 
     def _normalizer(self, io: Operands, samples: int) -> Expr:
         if self._counts_labels():
-            return maximum(io.scratch("valid", ()), 1)
+            valid = io.scratch("valid", ())
+            return where(valid, valid, 1)
         count = {"BATCH_SIZE": samples, "NONE": 1}.get(self._mode(), io.bottom[1].size)
         return Constant(float(max(count, 1)))
 

@@ -18,7 +18,6 @@ from grouphead.layers.base import (
     Operands,
     Ops,
     around_axis,
-    canonical_axis,
     require_image,
 )
 from grouphead.layers.fillers import ZEROS
@@ -227,40 +226,3 @@ def _per_row(name: str, matrix: Tensor, io: Operands) -> Tensor:
 def _mean(out: Tensor, terms: Expr, count: int) -> Ops:
     yield ops.Reduce(out, terms)
     yield ops.Map(out, out / max(count, 1))
-
-
-@register
-class Standardize(LayerType):
-    """`(x - mean) / sqrt(variance + eps)` over the axes from `axis` on.
-
-    With a Scale layer after it, this is instance normalisation for axis 2, and layer normalisation
-    for axis 1.
-    """
-
-    axis: int = 2
-    eps: Annotated[float, Field(ge=0)] = 1e-5
-
-    def top_shapes(self, bottoms: Sequence[Shape], top_count: int) -> Sequence[Shape]:
-        canonical_axis(self.axis, bottoms[0])
-        return bottoms
-
-    def mixes_samples(self, phase: Phase) -> bool:
-        return self.axis == 0
-
-    def forward(self, io: Operands) -> Ops:
-        x, y = self._rows(io.bottom[0]), self._rows(io.top[0])
-        yield ops.Normalize(x, y, *self._moments(x, io), self.eps)
-
-    def backward(self, io: Operands) -> Ops:
-        if dx := io.bottom_diff[0]:
-            x, dy = self._rows(io.bottom[0]), self._rows(io.top_diff[0])
-            yield ops.NormalizeBackward(x, *self._moments(x, io), dy, self._rows(dx), self.eps)
-
-    def _rows(self, tensor: Tensor) -> Tensor:
-        """As one sample, in which each stretch to standardise is a channel."""
-        axis = canonical_axis(self.axis, tensor.shape)
-        return tensor.reshape(1, math.prod(tensor.shape[:axis]), math.prod(tensor.shape[axis:]))
-
-    @staticmethod
-    def _moments(rows: Tensor, io: Operands) -> tuple[Tensor, Tensor]:
-        return io.scratch("mean", rows.shape[1:2]), io.scratch("variance", rows.shape[1:2])

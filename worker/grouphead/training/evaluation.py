@@ -86,7 +86,7 @@ class Evaluation:
         if not self._add_over_workers([*sums, *counts.values()], gave_up, communicator):
             return None
         self.position += 1
-        means = [row[:-1] / max(float(row[-1]), 1) for row in sums]
+        means = [row[:-1] / (float(row[-1]) or 1) for row in sums]
         count = len(self._scalars)
         scalars = {value: mean.item() for value, mean in zip(self._scalars, means, strict=False)}
         self._finish(scalars)
@@ -119,7 +119,7 @@ class Evaluation:
         """Comes once a shard is loaded."""
         return True
 
-    def _weights_later(self, value: Value) -> Callable[[], tuple[int, int]]:
+    def _weights_later(self, value: Value) -> Callable[[], tuple[float, float]]:
         """What this pass's value is multiplied by, and what the pass adds to the sum's divisor."""
         return lambda: (1, 1)
 
@@ -207,17 +207,17 @@ class SourceEvaluation(Evaluation):
         self._rows = self.net.slots[next(iter(self.net.graph.fed))].shape[0]
         return bool(self._rows)
 
-    def _weights_later(self, value: Value) -> Callable[[], tuple[int, int]]:
+    def _weights_later(self, value: Value) -> Callable[[], tuple[float, float]]:
         rows = self._rows
         if value not in self._counted:
             return lambda: (self._batch_size if value in self._sums else rows, rows)
         node, divisor = self._counted[value]
         counted = node.bottoms[divisor.bottom]
-        if divisor.ignored is None:
+        if not divisor.reads_values:
             count = divisor.of_shape(self.net.slots[counted].shape)
             return lambda: (count, count)
         read = self._read_later(counted)
-        return lambda: (int(np.count_nonzero(np.trunc(read()) != divisor.ignored)),) * 2
+        return lambda: (float(divisor.counter(np)(read())),) * 2
 
     def _finish(self, means: dict[Value, float]) -> None:
         for term in self._terms:

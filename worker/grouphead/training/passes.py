@@ -109,6 +109,7 @@ class _Counting(Passes):
         super().__init__(replica, own)
         self._communicator, self._xp = communicator, replica.backend.xp
         self._counts = sorted(counts, key=lambda count: count.made)
+        self._counters = [count.divisor.counter(self._xp) for count in self._counts]
         self._of_shard = {shard: replica.backend.allocate(len(counts)) for shard in own}
         self._of_batch = replica.backend.allocate(len(counts))
         self._exchanges, self._exchanged = [slice(0, len(counts))], 0
@@ -123,10 +124,10 @@ class _Counting(Passes):
     def _count(self, shard: int, which: slice) -> None:
         for index, count in enumerate(self._counts[which], which.start):
             slot, out = self._net.slots[count.value], self._of_shard[shard][index : index + 1]
-            if (ignored := count.divisor.ignored) is None:
-                out.fill(count.divisor.of_shape(slot.shape))
+            if count.divisor.reads_values:
+                out[...] = self._counters[index](slot.data.values())
             else:
-                out[...] = (self._xp.trunc(slot.data.values()) != ignored).sum()
+                out.fill(count.divisor.of_shape(slot.shape))
 
     def _add_up(self, which: slice) -> None:
         totals: Array = self._of_batch[which]
@@ -138,7 +139,7 @@ class _Counting(Passes):
         self._exchanged += 1
 
     def _set_factors(self, shard: int, which: slice) -> None:
-        totals = self._xp.maximum(self._of_batch[which], 1)
+        totals = self._of_batch[which] + (self._of_batch[which] == 0)
         factors = self._of_shard[shard][which] * self._total / totals
         for index, count in enumerate(self._counts[which]):
             for factor in count.factors:

@@ -1,6 +1,7 @@
 """Layers that work element by element, and normalisations."""
 
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,13 +13,17 @@ from grouphead.deployment.onnx.builder import (
     InexpressibleError,
     Length,
     Operand,
+    fixed,
+    product,
     whole,
 )
 from grouphead.ir.expressions import Apply, Constant, Expr, Function, leaves
 from grouphead.ir.tensors import Tensor
 from grouphead.layers.activations import Pointwise
 from grouphead.layers.arithmetic import Arithmetic, Eltwise
+from grouphead.layers.lookup import Constant as ConstantLayer
 from grouphead.layers.normalization import MVN, BatchNorm
+from grouphead.layers.row_normalization import GroupNorm
 from grouphead.spec.net import Phase
 
 _OPERATORS = {
@@ -105,10 +110,47 @@ def _batch_norm(layer: BatchNorm, b: Builder) -> str:
     return b("BatchNormalization", b.x, ones, zeros, mean, variance, epsilon=float(layer.eps))
 
 
-def _standardized(b: Builder, axes: list[int], eps: float) -> str:
-    centred = b("Sub", b.x, b.mean(b.x, axes))
-    variance = b.mean(b("Mul", centred, centred), axes)
+def _standardized(
+    b: Builder, axes: list[int], eps: float, x: str = "", *, subtracts_mean: bool = True
+) -> str:
+    x = x or b.x
+    centred = b("Sub", x, b.mean(x, axes)) if subtracts_mean else x
+    variance = b.mean(b("Pow", centred, 2), axes)
     return b("Div", centred, b("Sqrt", b("Add", variance, eps)))
+
+
+def _normalization(layer: Any, b: Builder) -> str:
+    """LayerNorm and its kin, in the form that runtimes recognise and fuse."""
+    axes = [axis - len(b.shape) for axis in layer.axes(b.shape)]
+    if isinstance(layer, GroupNorm):
+        samples, _, *pixels = lengths = b.bottom_lengths[0]
+        grouped = [
+            samples,
+            *fixed(layer.groups),
+            product([*fixed(b.shape[1] // layer.groups), *pixels]),
+        ]
+        y = _standardized(b, [-1], layer.eps, b.reshape(b.x, lengths, grouped))
+        y = b("Reshape", y, b("Shape", b.x))
+    else:
+        y = _standardized(b, axes, layer.eps, subtracts_mean=layer.subtracts_mean)
+    view = layer.parameter_view(b.shape)[layer.parameter_axes(b.shape).start :]
+    for operator, parameter in zip(("Mul", "Add"), b.weights, strict=False):
+        y = b(operator, y, parameter.reshape(view))
+    return y
+
+
+def _gelu(layer: Any, b: Builder) -> str:
+    if layer.approximate == "tanh":
+        return _formula(layer, b)
+    return b("Mul", b("Mul", b.x, b("Add", b("Erf", b("Div", b.x, math.sqrt(2))), 1)), 0.5)
+
+
+def _constant(layer: ConstantLayer, b: Builder) -> str:
+    blob = b.constant(b.weights[0] if layer.learn else np.resize(layer.values, layer.own_shape))
+    if not b.bottom:
+        return blob
+    samples = b.part(b("Shape", b.x), 0, 0, 1)
+    return b("Expand", blob, b("Concat", samples, whole(*layer.own_shape), axis=0))
 
 
 def _mvn(layer: MVN, b: Builder) -> str:
@@ -134,16 +176,20 @@ def _dummy_data(layer: Any, b: Builder) -> list[str]:
 
 CONVERTERS: Mapping[str, Converter] = {
     **dict.fromkeys(("Exp", "Log", "Power"), _formula),
+    **dict.fromkeys(("GroupNorm", "LayerNorm", "RMSNorm", "Standardize"), _normalization),
     "AbsVal": lambda _, b: b("Abs", b.x),
     "Arithmetic": _arithmetic,
     "BNLL": lambda _, b: b("Softplus", b.x),
     "BatchNorm": _batch_norm,
     "Bias": lambda layer, b: _affine(layer, b, "Add"),
     "Clip": lambda layer, b: b("Clip", b.x, layer.min, layer.max),
+    "Constant": _constant,
+    "DropPath": _dropout,
     "Dropout": _dropout,
     "DummyData": _dummy_data,
     "ELU": lambda layer, b: b("Elu", b.x, alpha=float(layer.alpha)),
     "Eltwise": _eltwise,
+    "GELU": _gelu,
     "MVN": _mvn,
     "PReLU": _prelu,
     "Parameter": lambda _, b: b.constant(b.weights[0]),
@@ -151,9 +197,6 @@ CONVERTERS: Mapping[str, Converter] = {
     "Scale": lambda layer, b: _affine(layer, b, "Mul", "Add"),
     "Sigmoid": lambda _, b: b("Sigmoid", b.x),
     "Softmax": lambda layer, b: b("Softmax", b.x, axis=layer.axis),
-    "Standardize": lambda layer, b: _standardized(
-        b, list(range(len(b.shape)))[layer.axis :], layer.eps
-    ),
     "Swish": lambda layer, b: b("Mul", b.x, b("Sigmoid", b("Mul", b.x, layer.beta))),
     "TanH": lambda _, b: b("Tanh", b.x),
     "Threshold": lambda layer, b: b.real(b("Greater", b.x, layer.threshold)),
