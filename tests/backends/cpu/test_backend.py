@@ -36,6 +36,8 @@ HOT = [
     "Normalize-3x48x5x7-nhwc",
     "SoftmaxForward-64x10x1",
     "MatMul-67x301x131-nt-accumulate",
+    "MatMul-batch",
+    "MatMul-heads-scores-accumulate",
     "Map-copy-large-nchw-to-nhwc",
     "Map-copy-large-nhwc-to-nchw",
 ]

@@ -135,6 +135,7 @@ PROTOTYPES = {
     "dnnl_batch_normalization_backward_primitive_desc_create": "s:ppipppfipp",
     "dnnl_lrn_forward_primitive_desc_create": "s:ppiipplfffp",
     "dnnl_lrn_backward_primitive_desc_create": "s:ppippplfffpp",
+    "dnnl_matmul_primitive_desc_create": "s:ppppppp",
     "dnnl_sgemm": "s:cclllfplplfpl",
 }
 

@@ -1,26 +1,55 @@
-"""Matrix products, on oneDNN."""
+"""Matrix products, on oneDNN's matmul primitive or its sgemm.
+
+sgemm generates no code for a new shape, and is a little quicker on large matrices. But it takes one
+product at a time, and first copies all of `b`, which few rows of `a` do not repay.
+"""
 
 import functools
+from contextlib import suppress
 
 from grouphead.backends.base import Buffers, Launch, view
-from grouphead.backends.cpu.engine import Engine
-from grouphead.backends.cpu.library import UnsupportedError
+from grouphead.backends.cpu.engine import Attributes, Engine, views
+from grouphead.backends.cpu.library import ArgumentRole, Dims, UnsupportedError
 from grouphead.ir import ops
 from grouphead.ir.products import for_blas
 from grouphead.ir.tensors import Tensor
 
+_FEW_ROWS = range(2, 64)
+"""For a single row, sgemm has a kernel that copies nothing."""
+
 
 def bind_matmul(engine: Engine, op: ops.MatMul, memory: Buffers) -> Launch:
-    out, a, b = for_blas(op)
-    if len(out.shape) == 2:
-        (rows, inner), columns = a.shape, b.shape[1]
-        (flip_a, pitch_a), (flip_b, pitch_b) = _orientation(a), _orientation(b)
-        c, x, y = (view(tensor, memory).ctypes for tensor in (out, a, b))
-        product = (flip_a, flip_b, rows, columns, inner, 1.0, x, pitch_a, y, pitch_b)
-        sgemm = engine.library.dnnl_sgemm
-        return functools.partial(sgemm, *product, op.accumulate, c, out.strides[0])
-    raise UnsupportedError("sgemm takes one matrix at a time")
+    op = ops.MatMul(*for_blas(op), op.accumulate)
+    if len(op.out.shape) > 2:
+        return _bind_primitive(engine, op, memory)
+    if op.out.shape[0] in _FEW_ROWS:
+        with suppress(UnsupportedError):
+            return _bind_primitive(engine, op, memory)
+    (rows, inner), columns = op.a.shape, op.b.shape[1]
+    (flip_a, pitch_a), (flip_b, pitch_b) = _orientation(op.a), _orientation(op.b)
+    out, a, b = (view(tensor, memory).ctypes for tensor in (op.out, op.a, op.b))
+    product = (flip_a, flip_b, rows, columns, inner, 1.0, a, pitch_a, b, pitch_b, op.accumulate)
+    return functools.partial(engine.library.dnnl_sgemm, *product, out, op.out.strides[0])
 
 
 def _orientation(matrix: Tensor) -> tuple[bytes, int]:
-    return (b"N" if matrix.strides[-1] == 1 else b"T"), max(matrix.strides[-2:])
+    return (b"N" if matrix.strides[1] == 1 else b"T"), max(matrix.strides)
+
+
+def _bind_primitive(engine: Engine, op: ops.MatMul, memory: Buffers) -> Launch:
+    a, b = _unrepeated(op.a), _unrepeated(op.b)
+    batches = zip(op.out.shape[:-2], a.shape, b.shape, strict=False)
+    if len(op.out.shape) > len(Dims()) or any(length > max(given) for length, *given in batches):
+        raise UnsupportedError("the batch has too many axes, or one that only the output has")
+    layouts = (engine.layout(a), engine.layout(b), None, engine.layout(op.out))
+    plan = engine.plan("matmul", *layouts, attributes=Attributes(add=op.accumulate))
+    tensors = {ArgumentRole.SRC: a, ArgumentRole.WEIGHTS: b, ArgumentRole.DST: op.out}
+    return plan.bind(views(tensors, memory))
+
+
+def _unrepeated(stack: Tensor) -> Tensor:
+    """oneDNN broadcasts an axis of length 1, and not one of stride 0."""
+    for axis, stride in enumerate(stack.strides):
+        if not stride:
+            stack = stack.narrow(axis, 0, 1)
+    return stack
