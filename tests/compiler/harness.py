@@ -36,10 +36,16 @@ class Unfusing(ReferenceBackend):
 
     def bind(self, op, memory):
         steps = op.members if hasattr(op, "unstored") else [op]
-        own = {tensor.storage for _, tensor in op.operands() if not tensor.storage.is_integer}
-        placed = {storage: memory[storage] for storage in own}
-        for storage in {x.storage for step in steps for _, x in step.operands()} - own:
-            placed[storage] = self._outside.setdefault(storage, np.full(storage.size, np.nan))
+        stored = {tensor.storage for _, tensor in op.operands()}
+        placed = {}
+        for storage in {x.storage for step in steps for _, x in step.operands()}:
+            if storage not in stored:
+                placed[storage] = np.full(storage.size, np.nan)
+            elif storage.is_integer:
+                key = memory[storage].ctypes.data, storage.size
+                placed[storage] = self._outside.setdefault(key, np.full(storage.size, np.nan))
+            else:
+                placed[storage] = memory[storage]
         return in_order([ReferenceBackend.bind(self, step, placed) for step in steps])
 
 
@@ -83,9 +89,14 @@ def results(net, passes, backend=None, phase=Phase.TRAIN, keep=(), draw=None):
 
 def compiled(net, passes, phase=Phase.TRAIN):
     """The program and the memory plan of a net that is one segment."""
+    return compile_segment(*only_segment(net, phase), passes)
+
+
+def only_segment(net, phase=Phase.TRAIN):
+    """Its layers, the shapes of its inputs, and what lowering needs."""
     graph = build_graph(load_net(net), phase)
     known, cut = infer_graph(graph), partition(graph, ())
     table = build_table(graph, known.parameters)
     plan = LoweringContext(table, plan_gradients(graph, table), cut.visible, defers_statistics=True)
     (nodes,) = cut.parts
-    return compile_segment(nodes, {v: known.shapes[v] for v in graph.inputs}, plan, passes)
+    return nodes, {v: known.shapes[v] for v in graph.inputs}, plan

@@ -117,6 +117,20 @@ def random_net(seed, smooth=False, size=4, common=False):
     return net.layers, keep
 
 
+def any_size(layers):
+    """A random net in which no weight, and no reshape, fixes the size of the images."""
+    changed = []
+    for each in layers:
+        if each["type"] == "InnerProduct":
+            each = each | {"type": "Convolution", "kernel_size": 1}
+        elif each["type"] == "Flatten":
+            each = each | {"type": "Reshape", "shape": [0, 0, 0, -1, 1]}
+        elif each["type"] == "Reshape":
+            each = each | {"shape": [0, 0, 0, -1]}
+        changed.append(each)
+    return changed
+
+
 class _ResidualBuilder(_Builder):
     def unit(self, bottom, outputs, size=1, stride=1):
         """A convolution, which is mostly normalised."""

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from grouphead.errors import DeviceError, InputError
-from grouphead.ir.ops import Op
+from grouphead.ir.ops import FusedLoop, Load, Map, Op, Reduce
 from grouphead.ir.tensors import Storage, Tensor
 from grouphead.spec.job import Precision
 
@@ -54,8 +54,15 @@ def buffer_of(tensor: Tensor, memory: Buffers) -> Array:
     return buffer.plain() if isinstance(buffer, Packable) else buffer
 
 
+Placer = Callable[[Buffers], Launch]
+"""Binds an op whose planning is done. It may be called many times, with other buffers."""
+
 ALIGNMENT = 64
 """Buffers that are cut from a larger one start at a multiple of this many elements."""
+
+
+_LOOP_BYTES = 16 << 10
+_PLAN_BYTES = 128 << 10
 
 
 def aligned(size: int) -> int:
@@ -127,6 +134,8 @@ class Backend(ABC):
     prefers_channels_last: bool
     stores_integers = False
     """Whether its launches take storages of bits and bytes."""
+    times_plans = False
+    """Whether it can choose among a library's plans by timing them."""
     numerics = Numerics()
     mirror_seconds = 0.0
     """How long the host has spent so far on keeping blobs' mirrors current."""
@@ -141,6 +150,20 @@ class Backend(ABC):
         if type(op) not in self.binders:
             raise DeviceError(f'device "{self.device}" cannot run {type(op).__name__}')
         return self.binders[type(op)](op, memory)
+
+    def prepare(self, op: Op) -> Placer:
+        """Does the part of `bind` that needs no buffers, once for all ops that are alike."""
+        return functools.partial(self.bind, op)
+
+    def planning(self, timed: bool) -> AbstractContextManager[object]:
+        """Unless `timed`, ops that are prepared or bound inside take a library's first choice."""
+        return nullcontext()
+
+    def held_bytes(self, op: Op) -> int:
+        """Roughly what a prepared op holds, in tables and in libraries."""
+        if isinstance(op, Load):
+            return 2 * len(op.table)
+        return _LOOP_BYTES if isinstance(op, Map | Reduce | FusedLoop) else _PLAN_BYTES
 
     def combine(self, launches: Sequence[Launch]) -> Launch:
         """One launch that makes all of them in order, and that is meant to be repeated."""

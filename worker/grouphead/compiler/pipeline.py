@@ -48,6 +48,13 @@ class Passes:
 def compile_segment(
     nodes: Sequence[Node], incoming: Mapping[Value, Shape], plan: LoweringContext, passes: Passes
 ) -> tuple[Program, MemoryPlan]:
+    program = compile_program(nodes, incoming, plan, passes)
+    return program, plan_memory(program, passes.reuse)
+
+
+def compile_program(
+    nodes: Sequence[Node], incoming: Mapping[Value, Shape], plan: LoweringContext, passes: Passes
+) -> Program:
     program = drop_empty(lower(nodes, incoming, plan))
     if passes.fuse:
         program = separate_versions(decompose_normalization(program))
@@ -72,5 +79,4 @@ def compile_segment(
         program = fuse_epilogues(program)
     if passes.fuse_pooling:
         program = fuse_poolings(program)
-    memory = plan_memory(program, passes.reuse)
-    return poison_freed(program, passes.reuse) if passes.poison else program, memory
+    return poison_freed(program, passes.reuse) if passes.poison else program

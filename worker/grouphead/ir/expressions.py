@@ -9,11 +9,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import cached_property, lru_cache
+from functools import cached_property
 
-import numpy as np
-
-from grouphead.ir.shapes import Shape
+from grouphead.ir.shapes import Shape, broadcast_shapes
+from grouphead.ir.symbols import computed
 
 
 class Function(Enum):
@@ -99,6 +98,10 @@ class Constant(Expr):
 
     value: float
 
+    def __hash__(self) -> int:
+        """Here and in a position, a hash of the numbers would pin lengths; see symbols.py."""
+        return 0
+
 
 @dataclass(frozen=True)
 class Shaped(Expr):
@@ -110,6 +113,9 @@ class Shaped(Expr):
 @dataclass(frozen=True)
 class Position(Shaped):
     """Each element's row-major index in `shape`. With one long axis, the index along that axis."""
+
+    def __hash__(self) -> int:
+        return len(self.shape)
 
 
 @dataclass(frozen=True)
@@ -140,6 +146,10 @@ class Apply(Expr):
     @cached_property
     def leaves(self) -> tuple[Expr, ...]:
         return tuple(dict.fromkeys(leaf for operand in self.operands for leaf in leaves(operand)))
+
+    @cached_property
+    def broadcast_shape(self) -> Shape:
+        return broadcast_shapes(*[leaf.shape for leaf in self.leaves if isinstance(leaf, Shaped)])
 
 
 where = Function.WHERE
@@ -188,7 +198,7 @@ def power(x: Expr, exponent: float) -> Expr:
 
 
 def as_expression(operand: Expr | float) -> Expr:
-    return operand if isinstance(operand, Expr) else Constant(float(operand))
+    return operand if isinstance(operand, Expr) else Constant(computed(float, operand))
 
 
 def leaves(expression: Expr) -> tuple[Expr, ...]:
@@ -234,9 +244,8 @@ def _rebuild(node: Expr, replace: Callable[[Expr], Expr], done: dict[Expr, Expr]
 
 def shape_of(expression: Expr) -> Shape:
     """The shape to which the leaves broadcast."""
-    return _broadcast(frozenset(x.shape for x in leaves(expression) if isinstance(x, Shaped)))
-
-
-@lru_cache(maxsize=64)
-def _broadcast(shapes: frozenset[Shape]) -> Shape:
-    return np.broadcast_shapes(*shapes)
+    return (
+        expression.broadcast_shape
+        if isinstance(expression, Apply)
+        else getattr(expression, "shape", ())
+    )

@@ -1,6 +1,5 @@
 """The commonest pattern among maps and sums, for which the back ends have their fastest code."""
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import Literal
 from grouphead.ir.expressions import Position, leaves, shape_of
 from grouphead.ir.ops import Map, Reduce
 from grouphead.ir.shapes import Shape, contiguous_strides
+from grouphead.ir.symbols import cached_by_shape, distinct
 from grouphead.ir.tensors import Tensor
 
 OperandRole = Literal["full", "channel", "scalar"]
@@ -50,8 +50,8 @@ def frame_of(members: Sequence[Map | Reduce]) -> LoopFrame | None:
         if has_position or sums_nothing or extent(op) != shape:
             return None
     tensors = {tensor for op in members for _, tensor in op.operands()}
-    layouts = {_long_axes(tensor) for tensor in tensors if tensor.size == size}
-    vectors = {_long_axes(tensor) for tensor in tensors if 1 < tensor.size < size}
+    layouts = distinct([_long_axes(tensor) for tensor in tensors if tensor.size == size])
+    vectors = distinct([_long_axes(tensor) for tensor in tensors if 1 < tensor.size < size])
     if len(layouts) != 1 or len(vectors) > 1 or not _is_dense(layout := layouts.pop()):
         return None
     if not vectors:
@@ -73,12 +73,13 @@ _Axes = tuple[tuple[int, int, int], ...]
 
 def _long_axes(tensor: Tensor) -> _Axes:
     """Of each axis with more than one entry: its stride, its length, and its place from the end."""
-    return _sorted_axes(tensor.strides, tensor.shape)
+    return _sorted_axes(tensor.strides + tensor.shape)
 
 
-@functools.lru_cache(maxsize=64)
-def _sorted_axes(strides: Shape, shape: Shape) -> _Axes:
-    axes = zip(strides, shape, range(-len(shape), 0), strict=True)
+@cached_by_shape
+def _sorted_axes(strides_and_shape: Shape) -> _Axes:
+    rank = len(strides_and_shape) // 2
+    axes = zip(strides_and_shape[:rank], strides_and_shape[rank:], range(-rank, 0), strict=True)
     return tuple(sorted((axis for axis in axes if axis[1] > 1), reverse=True))
 
 

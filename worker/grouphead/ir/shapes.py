@@ -1,7 +1,8 @@
 """Shapes, and the strides of the two dense layouts."""
 
-import functools
 import math
+
+from grouphead.ir.symbols import cached_by_shape
 
 Shape = tuple[int, ...]
 
@@ -14,7 +15,7 @@ PADDED_CHANNELS = 8
 """The bfloat16 values in the 16 bytes that tensor cores read at once."""
 
 
-@functools.lru_cache(maxsize=64)
+@cached_by_shape
 def contiguous_strides(shape: Shape) -> Shape:
     """Row-major strides, in elements."""
     strides = [1] * len(shape)
@@ -23,11 +24,29 @@ def contiguous_strides(shape: Shape) -> Shape:
     return tuple(strides)
 
 
-@functools.lru_cache(maxsize=64)
+@cached_by_shape
 def channels_last_strides(shape: Shape) -> Shape:
     """The strides of an (N, C, ...) tensor that is stored as (N, ..., C)."""
     batch, *spatial, channel = contiguous_strides((shape[0], *shape[2:], shape[1]))
     return (batch, channel, *spatial)
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    """As `numpy.broadcast_shapes`, which would pin the lengths."""
+    result: Shape = ()
+    for shape in shapes:
+        if len(shape) > len(result):
+            result, shape = shape, result
+        if shape != result:
+            extra = len(result) - len(shape)
+            result = (*result[:extra], *map(_broadcast_length, result[extra:], shape))
+    return result
+
+
+def _broadcast_length(a: int, b: int) -> int:
+    if b == 1 or a == 1 or a == b:
+        return a if b == 1 else b
+    raise ValueError(f"lengths {a} and {b} do not broadcast")
 
 
 def padded_shape(shape: Shape) -> Shape | None:

@@ -80,6 +80,20 @@ class Tensor(Shaped):
     strides: Shape
     offset: int = 0
 
+    # The storage comes first, so that the lengths of unrelated tensors are never compared.
+
+    def __hash__(self) -> int:
+        return hash(self.storage)
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            type(other) is Tensor
+            and self.storage is other.storage
+            and self.offset == other.offset
+            and self.shape == other.shape
+            and self.strides == other.strides
+        )
+
     @staticmethod
     def new(name: str, shape: Shape, dtype: Dtype = Dtype.FLOAT32) -> Tensor:
         """The whole of a fresh storage, in row-major order."""

@@ -6,12 +6,11 @@ import operator
 from collections.abc import Sequence
 from typing import Annotated, ClassVar, Literal
 
-import numpy as np
 from pydantic import Field
 
 from grouphead.ir.expressions import Expr, Function, equal, log, maximum, where
 from grouphead.ir.ops import Map, Reduce
-from grouphead.ir.shapes import Shape, describe
+from grouphead.ir.shapes import Shape, broadcast_shapes, describe
 from grouphead.ir.tensors import Tensor
 from grouphead.layers.base import (
     ANY_NUMBER,
@@ -168,7 +167,7 @@ def same_rank(shapes: Sequence[Shape]) -> list[Shape]:
 
 def broadcast(shapes: Sequence[Shape], bottoms: Sequence[Shape]) -> Shape:
     try:
-        return np.broadcast_shapes(*shapes)
+        return broadcast_shapes(*shapes)
     except ValueError:
         raise mismatch(bottoms) from None
 

@@ -7,9 +7,9 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from grouphead.ir.expressions import (
-    Constant,
     Expr,
     absolute,
+    as_expression,
     clamp,
     maximum,
     not_equal,
@@ -79,7 +79,7 @@ class Normalized(Ignoring):
             valid = io.scratch("valid", ())
             return where(valid, valid, 1)
         count = {"BATCH_SIZE": samples, "NONE": 1}.get(self._mode(), io.bottom[1].size)
-        return Constant(float(max(count, 1)))
+        return as_expression(max(count, 1))
 
 
 _DISTANCE_FLOOR = 1e-4

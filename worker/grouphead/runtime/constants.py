@@ -4,12 +4,12 @@ Nobody has to report a change. Each value notes the revisions of the memories th
 (`SyncedMemory.revision`), and they are compared before every forward pass.
 """
 
-from collections.abc import Callable, Hashable, Mapping, MutableMapping
+from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
 from grouphead.backends.base import Array, Backend, Launch, Packable, Packer, aligned, in_order
-from grouphead.compiler.program import Program, Recipe
+from grouphead.compiler.program import Recipe
 from grouphead.ir.tensors import Storage
 from grouphead.runtime.memory import SyncedMemory
 
@@ -46,17 +46,12 @@ class ConstantStore:
         return sum(value.buffer.nbytes for value in self._values.values())
 
     def bind(
-        self,
-        program: Program,
-        memories: Mapping[Storage, SyncedMemory],
-        buffers: dict[Storage, Array],
-    ) -> "Constants":
-        """Adds the program's constants to `buffers`. `memories` are those of its `blob_refs`."""
+        self, recipes: Sequence[Recipe], memories: Mapping[Storage, SyncedMemory]
+    ) -> tuple["Constants", list[Array]]:
+        """Also gives what stands for each recipe's buffer. `memories` are those of the weights."""
         constants = Constants(self._backend, self._values, memories)
-        for storage, recipe in program.constants.items():
-            handle = _Handle(constants.buffer, recipe)
-            buffers[storage] = handle if recipe.packable else handle.plain()
-        return constants
+        handles = (_Handle(constants.buffer, recipe) for recipe in recipes)
+        return constants, [each if each.recipe.packable else each.plain() for each in handles]
 
 
 class Constants:

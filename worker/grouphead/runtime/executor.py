@@ -30,6 +30,7 @@ from grouphead.runtime.memory import SyncedMemory, refresh_held
 from grouphead.runtime.parameters import FlatParameters, Parameters
 from grouphead.runtime.python.runner import PythonLayer
 from grouphead.runtime.segment import Arena, LayerProgress, Segment
+from grouphead.runtime.shape_cache import ShapeCache
 from grouphead.runtime.slot import Slot
 from grouphead.spec.net import Phase
 
@@ -115,6 +116,7 @@ class Executor:
             else:
                 self.parameters.fill(entry, settings.seed)
         self._connect_python_layers()
+        self.shape_cache = ShapeCache(backend)
         self._transient = share_from._spare_arena() if share_from else Arena(backend)
         self._parts = self._assemble()
         self.begin_pass(0)
@@ -137,6 +139,7 @@ class Executor:
         twin.settings = replace(self.settings, keep="all", optimize=False)
         everything = partition(self.graph, "all").visible
         twin.slots = {v: self.slots.get(v) or Slot.new(self.backend) for v in everything}
+        twin.shape_cache = ShapeCache(self.backend)
         twin._transient = Arena(self.backend)
         twin._parts = twin._assemble()
         return twin
@@ -145,7 +148,7 @@ class Executor:
         self.parameters.share_from(other.parameters)
         self._connect_python_layers()
         for segment in self.segments:
-            segment.forget_bindings()
+            segment.forget_buffers()
 
     def begin_pass(self, step: int, shard: int = 0, num_shards: int = 1) -> None:
         """Sets what the next passes' samples and random numbers follow from."""
@@ -253,7 +256,14 @@ class Executor:
             self.python_layers.get(nodes[0])
             or self.data_layers.get(nodes[0])
             or Segment(
-                nodes, plan, passes, slots, self.backend, self._random_key, self._arena(nodes)
+                nodes,
+                plan,
+                passes,
+                slots,
+                self.backend,
+                self._random_key,
+                self._arena(nodes),
+                self.shape_cache,
             )
             for nodes in cut.parts
         ]

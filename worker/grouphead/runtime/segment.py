@@ -1,7 +1,7 @@
 """Runs a segment, binding its ops again whenever it meets new shapes."""
 
 import operator
-from collections import OrderedDict
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -11,13 +11,15 @@ from grouphead.compiler.lowering import LoweringContext
 from grouphead.compiler.parameters import ParameterUse
 from grouphead.compiler.passes.memory_plan import MemoryPlan
 from grouphead.compiler.pipeline import Passes, compile_segment
-from grouphead.compiler.program import RANDOM_KEY, BlobRef, LayerOps, Program, all_ops
+from grouphead.compiler.program import BlobRef, Program, Recipe
+from grouphead.compiler.templates import OpenOp, OpenPass, Sizes, Template, compile_template
 from grouphead.errors import InputError
 from grouphead.ir.shapes import Shape
 from grouphead.ir.tensors import Storage
 from grouphead.ir.wiring import Value
 from grouphead.runtime.constants import Constants, ConstantStore
 from grouphead.runtime.memory import SyncedMemory, device_access
+from grouphead.runtime.shape_cache import PreparedOp, ShapeCache
 from grouphead.runtime.slot import Slot
 
 
@@ -36,11 +38,12 @@ class Arena:
             self.memory.resize(size)
             self.holder = None
 
-    def part(self, offset: int, size: int) -> Array:
-        return self.memory.buffer()[offset : offset + size]
 
+_RUNS_BEFORE_TIMING = 32
+"""A later shape's plans are timed once it has run so often, since timing costs many passes."""
 
-_CACHED_BINDINGS = 8
+_LAUNCH_BYTES = 2000
+"""Roughly what one launch holds on the host."""
 
 
 @dataclass(frozen=True)
@@ -90,12 +93,19 @@ class _Direction:
                 launches = []
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class _Binding:
-    top_shapes: Sequence[tuple[Slot, Shape]]
-    constants: Constants
-    forward: _Direction
-    backward: _Direction
+    """One set of shapes. `directions` hold addresses, so they go when a buffer moves."""
+
+    template: Template
+    sizes: Sizes
+    ops: Mapping[OpenOp, PreparedOp]
+    recipes: Sequence[Recipe]
+    weights: Mapping[Storage, int]
+    is_timed: bool
+    constants: Constants | None = None
+    directions: tuple[_Direction, _Direction] | None = None
+    runs: int = 0
 
 
 class Segment:
@@ -110,26 +120,35 @@ class Segment:
         backend: Backend,
         random_key: Array,
         arena: Arena,
+        cache: ShapeCache,
     ) -> None:
         self.nodes, self.arena = nodes, arena
         self._plan, self._passes, self._slots = plan, passes, slots
-        self._backend, self._random_key = backend, random_key
+        self._backend, self._random_key, self._cache = backend, random_key, cache
         made = {top for node in nodes for top in node.tops}
         read = (bottom for node in nodes for bottom in node.bottoms if bottom not in made)
         self._incoming = {value: slots[value] for value in read}
-        self._bindings: OrderedDict[tuple[Shape, ...], _Binding] = OrderedDict()
         self.constants = ConstantStore(backend)
+        self._templates: list[weakref.ref[Template]] = []
+        self._bindings = weakref.WeakValueDictionary[tuple[Shape, ...], _Binding]()
+        self._latest: _Binding | None = None
         self._memories: list[SyncedMemory] = []
         self._buffers: list[Array] = []
 
     def reshape(self) -> None:
-        self._bind(self._shapes())
+        self._directions(self._binding(self._shapes()))
 
     def forward(self, progress: LayerProgress | None = None) -> None:
         shapes = self._shapes()
-        binding = self._bind(shapes)
+        binding = self._binding(shapes)
+        binding.runs += 1
+        if binding.runs > _RUNS_BEFORE_TIMING and self._backend.times_plans > binding.is_timed:
+            self._cache.drop(binding)
+            binding = self._new_binding(shapes, binding.template, binding.sizes, timed=True)
+        forward, _ = self._directions(binding)
+        assert binding.constants is not None
         binding.constants.refresh()
-        binding.forward.run(progress)
+        forward.run(progress)
         self.arena.holder = self, shapes
 
     def backward(self, progress: LayerProgress | None) -> None:
@@ -141,7 +160,7 @@ class Segment:
                 "backward needs a fresh forward pass at the current shapes; call forward first",
                 layer=self.nodes[-1].name,
             )
-        self._bind(shapes).backward.run(progress)
+        self._directions(self._binding(shapes))[1].run(progress)
         if self._passes.reuse == "full":
             self.arena.holder = None
 
@@ -150,74 +169,101 @@ class Segment:
         incoming = {value: shapes[value] for value in self._incoming}
         return compile_segment(self.nodes, incoming, self._plan, self._passes)
 
-    def forget_bindings(self) -> None:
-        self._bindings.clear()
+    def forget_buffers(self) -> None:
+        """Each shape's launches are made again when it returns. Nothing is compiled for that."""
+        for binding in self._bindings.values():
+            binding.directions = None
+        self._memories, self._buffers = [], []
 
     def _shapes(self) -> tuple[Shape, ...]:
         return tuple([slot.shape for slot in self._incoming.values()])
 
-    def _bind(self, shapes: tuple[Shape, ...]) -> _Binding:
+    def _binding(self, shapes: tuple[Shape, ...]) -> _Binding:
         binding = self._bindings.get(shapes)
-        if binding is not None:
-            self._bindings.move_to_end(shapes)
-            for slot, shape in binding.top_shapes:
-                slot.reshape(shape)
-            if not self._buffers_moved():
-                return binding
-        incoming = dict(zip(self._incoming, shapes, strict=True))
-        # The collector would walk the growing program over and over: half of a deep net's build.
-        with collector_paused():
-            compiled = compile_segment(self.nodes, incoming, self._plan, self._passes)
-            binding = self._new_binding(*compiled)
-        self._bindings[shapes] = binding
-        if len(self._bindings) > _CACHED_BINDINGS:
-            self._bindings.popitem(last=False)
+        if binding is None:
+            # The first shape is most often the only one, and so is worth timing.
+            timed = self._backend.times_plans and self._latest is None
+            # The collector would walk the growing program again and again: half of a net's build.
+            with collector_paused():
+                binding = self._new_binding(shapes, *self._template_for(shapes), timed=timed)
+        elif binding is not self._latest:
+            self._latest = binding
+            self._cache.touch(binding)
+        for top, shape in binding.sizes.top_shapes:
+            self._slots[top].reshape(shape)
         return binding
 
+    def _template_for(self, shapes: tuple[Shape, ...]) -> tuple[Template, Sizes]:
+        templates = [template for each in self._templates if (template := each())]
+        for template in reversed(templates):
+            if sizes := template.sizes(shapes):
+                self._cache.touch(template)
+                return template, sizes
+        incoming, general = dict(zip(self._incoming, shapes, strict=True)), bool(self._latest)
+        template = compile_template(self.nodes, incoming, self._plan, self._passes, general=general)
+        self._templates = [*map(weakref.ref, templates), weakref.ref(template)]
+        self._cache.keep(template, template.nbytes)
+        return template, template.first_sizes()
+
+    def _new_binding(
+        self, shapes: tuple[Shape, ...], template: Template, sizes: Sizes, *, timed: bool
+    ) -> _Binding:
+        prepare, values = self._cache.prepare, sizes.values
+        with self._backend.planning(timed):
+            ops = {op: prepare(op.form, op.numbers(values), timed) for op in template.ops}
+        recipes, weights, held = template.recipes(sizes)
+        binding = _Binding(template, sizes, ops, recipes, weights, timed)
+        self._latest = self._bindings[shapes] = binding
+        held += sum([each.nbytes for each in set(ops.values())])
+        self._cache.keep(binding, held + sizes.nbytes + _LAUNCH_BYTES * len(ops))
+        return binding
+
+    def _directions(self, binding: _Binding) -> tuple[_Direction, _Direction]:
+        """Takes in the host's writes, and finds whether any blob has outgrown its buffer."""
+        if binding.directions is None or self._buffers_moved():
+            with collector_paused(), self._backend.planning(binding.is_timed):
+                binding.directions = self._place(binding)
+        return binding.directions
+
     def _buffers_moved(self) -> bool:
-        """Takes in the host's writes. If a blob has outgrown its buffer, all bindings are void."""
-        buffers = [memory.buffer() for memory in self._memories]
-        if len(buffers) == len(self._buffers) and all(map(operator.is_, buffers, self._buffers)):
-            return False
-        self._buffers = buffers
-        self._bindings.clear()
-        return True
+        return not all(map(operator.is_, [each.buffer() for each in self._memories], self._buffers))
 
-    def _new_binding(self, program: Program, layout: MemoryPlan) -> _Binding:
-        top_shapes = [(self._slots[top], shape) for top, shape in program.top_shapes.items()]
-        for slot, shape in top_shapes:
-            slot.reshape(shape)
-        self.arena.reserve(layout.size)
-        visible = {
-            storage: self._memory(storage, ref) for storage, ref in program.blob_refs.items()
-        }
-        self._memories = [self.arena.memory, *visible.values()]
-        self._buffers_moved()
-        buffers = {storage: memory.values() for storage, memory in visible.items()}
-        buffers[RANDOM_KEY.storage] = self._random_key
-        for storage, offset in layout.offsets.items():
-            buffers[storage] = self.arena.part(offset, storage.reals)
-        constants = self.constants.bind(program, visible, buffers)
-        padded = {
-            storage: self._slots[ref.blob]
-            for storage, ref in program.blob_refs.items()
-            if ref.part == "padded"
-        }
+    def _place(self, binding: _Binding) -> tuple[_Direction, _Direction]:
+        template, sizes = binding.template, binding.sizes
+        if sizes.arena > self.arena.memory.size:
+            # So the old arena is freed before the new one is taken.
+            self.forget_buffers()
+            self.arena.reserve(sizes.arena)
+        visible = list(map(self._memory, template.blobs, sizes.blobs))
+        if self._buffers_moved():
+            self.forget_buffers()
+        self._memories = list({*self._memories, self.arena.memory, *visible})
+        self._buffers = [memory.buffer() for memory in self._memories]
+        arena = self.arena.memory.buffer()
+        weights = {storage: visible[n] for storage, n in binding.weights.items()}
+        constants, handles = self.constants.bind(binding.recipes, weights)
+        buffers = [memory.values() for memory in visible]
+        buffers += [arena[at : at + n] for at, n in zip(sizes.offsets, sizes.own, strict=True)]
+        buffers += [*handles, self._random_key, None]
 
-        def bind(stages: tuple[LayerOps, ...]) -> _Direction:
-            written = {tensor.storage for op in all_ops(stages) for tensor in op.writes()}
-            read = {tensor.storage for op in all_ops(stages) for tensor in op.reads()}
+        def place(each: OpenPass) -> _Direction:
             return _Direction(
                 self._backend,
-                [(s.position, [self._backend.bind(op, buffers) for op in s.ops]) for s in stages],
-                [slot for storage, slot in padded.items() if storage in read],
-                [visible[storage] for storage in written & visible.keys()],
+                [
+                    (position, [binding.ops[op].bind(op.buffers(buffers)) for op in ops])
+                    for position, ops in each.stages
+                ],
+                [self._slots[ref.blob] for ref in each.padded],
+                [visible[n] for n in each.written],
             )
 
-        return _Binding(top_shapes, constants, bind(program.forward), bind(program.backward))
+        directions = place(template.forward), place(template.backward)
+        # Until now the old ones have kept the values, which need not be computed again.
+        binding.constants = constants
+        return directions
 
-    def _memory(self, storage: Storage, ref: BlobRef) -> SyncedMemory:
+    def _memory(self, ref: BlobRef, size: int) -> SyncedMemory:
         slot = self._slots[ref.blob]
         if ref.part == "padded":
-            return slot.padded(storage.reals)
+            return slot.padded(size)
         return slot.data if ref.part == "data" else slot.diff

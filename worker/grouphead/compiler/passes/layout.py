@@ -5,9 +5,8 @@ values, points each op at the one that suits it, and copies across only where an
 other.
 """
 
+import operator
 from dataclasses import replace
-
-import numpy as np
 
 from grouphead.compiler.program import LayerOps, Program
 from grouphead.ir.frames import frame_of
@@ -115,9 +114,7 @@ class _Rewriter:
         if storage not in self._twins:
             self._twins[storage] = Storage(f"{storage.name}, channels last", storage.shape)
         strides = channels_last_strides(storage.shape)
-        offset = tensor.offset and int(
-            np.dot(np.unravel_index(tensor.offset, storage.shape), strides)
-        )
+        offset = tensor.offset and sum(map(operator.mul, _corner(tensor), strides))
         return Tensor(tensor.shape, self._twins[storage], strides, offset)
 
 
@@ -142,9 +139,17 @@ def _can_move(tensor: Tensor) -> bool:
     if len(shape) < 3 or tensor.strides != contiguous_strides(shape):
         return False
     is_box = tensor.shape == shape or all(
-        np.add(np.unravel_index(tensor.offset, shape), tensor.shape) <= shape
+        start + length <= whole
+        for start, length, whole in zip(_corner(tensor), tensor.shape, shape, strict=True)
     )
     return is_box and not _is_both(Tensor(shape, tensor.storage, tensor.strides))
+
+
+def _corner(tensor: Tensor) -> list[int]:
+    """Where in its storage, taken as row-major, the tensor starts."""
+    shape = tensor.storage.shape
+    axes = zip(shape, contiguous_strides(shape), strict=True)
+    return [tensor.offset and tensor.offset // stride % length for length, stride in axes]
 
 
 def _is_arithmetic_on_images(op: Map | Reduce) -> bool:

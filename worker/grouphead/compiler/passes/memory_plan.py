@@ -2,8 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -26,17 +25,28 @@ class MemoryPlan:
 
 
 def plan_memory(program: Program, reuse: Reuse) -> MemoryPlan:
-    born, dying = defaultdict(list), defaultdict(list)
-    for storage, (first, last) in lifetimes(program, reuse).items():
-        born[first].append(storage)
-        dying[last].append(storage)
-    arena, offsets = _Arena(), {}
-    for index in sorted(born.keys() | dying.keys()):
-        for storage in born[index]:
-            offsets[storage] = arena.take(aligned(storage.reals))
-        for storage in dying[index]:
-            arena.give_back(offsets[storage], aligned(storage.reals))
-    return MemoryPlan(offsets, arena.size)
+    storages, events = allocations(program, reuse)
+    offsets, size = lay_out(events, [storage.reals for storage in storages])
+    return MemoryPlan(dict(zip(storages, offsets, strict=True)), size)
+
+
+def allocations(program: Program, reuse: Reuse) -> tuple[list[Storage], list[int]]:
+    """The program's own storages, and the order in which they are taken (n) and freed (~n)."""
+    spans = lifetimes(program, reuse)
+    events = [(first, False, n) for n, (first, _) in enumerate(spans.values())]
+    events += [(last, True, n) for n, (_, last) in enumerate(spans.values())]
+    return list(spans), [~n if frees else n for _, frees, n in sorted(events)]
+
+
+def lay_out(events: Sequence[int], sizes: Sequence[int]) -> tuple[list[int], int]:
+    """Each storage's offset, and the arena's size. It is all of the plan that depends on shapes."""
+    arena, offsets, sizes = _Arena(), [0] * len(sizes), list(map(aligned, sizes))
+    for n in events:
+        if n >= 0:
+            offsets[n] = arena.take(sizes[n])
+        else:
+            arena.give_back(offsets[~n], sizes[~n])
+    return offsets, arena.size
 
 
 def lifetimes(program: Program, reuse: Reuse) -> dict[Storage, tuple[int, int]]:
