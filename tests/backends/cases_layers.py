@@ -33,6 +33,9 @@ def _lookups():
         ("rows", (1, 50, 37), 23, _whole_numbers(0, 50)),
         ("repeats", (3, 4, 5), 301, _whole_numbers(0, 4)),
         ("columns", (41, 7, 1), 19, _whole_numbers(0, 7)),
+        ("wide-rows", (2, 300, 36), 70, _among([*_STRANGE, 255, 256, 299, 300])),
+        ("one-common", (1, 700, 4), 1100, _among([5, 5, 5, 5, 5, 261, 517, 699, -3])),
+        ("one-digit-full", (1, 256, 3), 90, _among([0, 255, 256])),
         ("strange", (2, 3, 2), len(_STRANGE), fixed(_STRANGE)),
         ("all-outside", (2, 3, 2), 4, fixed(-7)),
     ]:

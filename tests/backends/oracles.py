@@ -26,6 +26,12 @@ FORMULAS = {
     Function.ABSOLUTE: abs,
     Function.EXP: np.exp,
     Function.LOG: np.log,
+    Function.EXPM1: np.expm1,
+    Function.LOG1P: np.log1p,
+    Function.ERF: np.vectorize(math.erf, otypes=[float]),
+    Function.SIN: np.sin,
+    Function.COS: np.cos,
+    Function.FLOOR: np.floor,
     Function.SQRT: np.sqrt,
     Function.TANH: np.tanh,
     Function.TRUNC: lambda a: np.where(a < 0, np.ceil(a), np.floor(a)),
@@ -98,6 +104,8 @@ def _uniform(op, read):
     blocks = (_philox((index, 0, shard, step), (seed, op.stream)) for index in itertools.count(1))
     words = (half for block in blocks for word in block for half in (word % 2**32, word >> 32))
     numbers = [(word >> 8) / 2**24 for word in itertools.islice(words, start, start + op.out.size)]
+    if op.at_least is not None:
+        numbers = [float(number >= op.at_least) for number in numbers]
     return {op.out: np.reshape(numbers, op.out.shape)}
 
 

@@ -65,6 +65,11 @@ def _scheduler():
     return path, launch
 
 
+def accesses():
+    """How often kernels have read or written global or shared memory while races were sought."""
+    return ctypes.c_ulonglong.in_dll(ctypes.PyDLL(_scheduler()[0]), "emulated_accesses").value
+
+
 def _as_call(assembly):
     """One instruction of PTX, as a call of its function in prelude.h."""
     instruction, places, operands = assembly.groups()

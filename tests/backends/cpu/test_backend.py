@@ -42,6 +42,8 @@ HOT = [
     "Map-copy-large-nhwc-to-nchw",
 ]
 GENERATED = [
+    "Gather-wide-rows",
+    "ScatterAdd-wide-rows",
     "UpdateWeights-sgd-l2",
     "FusedLoop-moments-wide-nhwc",
     "FusedLoop-gradients-ragged-nchw",

@@ -9,7 +9,7 @@ from grouphead.ir.tensors import Dtype
 from tests.backends.cases import CASES
 from tests.backends.cases_dense import image, shifted, special, tensor
 from tests.backends.cases_image import pooling_cases
-from tests.backends.harness import Case, normal
+from tests.backends.harness import Case, fixed, normal
 
 _BY_NAME = {case.name: case for case in CASES}
 
@@ -168,7 +168,17 @@ def _products():
         )
 
 
+def _drawn_masks():
+    key = tensor("key", 3)
+    for size, dtype in [(2056, Dtype.BIT), (2056, Dtype.UINT8), (19, Dtype.UINT8)]:
+        for joined in (False, True):
+            draw = ops.Uniform(tensor("mask", size), key, 5, joined, at_least=0.3)
+            case = Case(f"Uniform-{size}{'-joined' * joined}", (draw,), {key: fixed([7, 9, 3])})
+            yield _retyped(case, "mask", dtype.name.lower(), dtype)
+
+
 GPU_CASES = (
+    *_drawn_masks(),
     *_loops(),
     *_strided(),
     *_transpositions(),

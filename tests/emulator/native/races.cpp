@@ -4,6 +4,10 @@
 //   between blocks:  a fence and then an atomic after the first, and an atomic on the same address
 //                    and then a fence before the second. A volatile read needs no fence of its own.
 
+extern "C" {
+unsigned long long emulated_accesses;
+}
+
 namespace {
 
 struct Byte {
@@ -97,6 +101,7 @@ void note(const char* address, size_t size, bool is_write, bool is_volatile) {
     for (Watched* memory = watched; memory < watched + watched_count; ++memory) {
         size_t offset = address - memory->range.start;
         if (offset >= memory->range.size) continue;
+        ++emulated_accesses;
         for (size_t i = offset; i < offset + size && i < memory->range.size; ++i) {
             Byte& byte = memory->bytes[i];
             is_write ? note_write(byte, *memory) : note_read(byte, *memory, is_volatile);

@@ -7,6 +7,7 @@ from typing import Literal
 from grouphead.compiler.gradients import GradientPlan, LayerGradients
 from grouphead.compiler.graph import Node
 from grouphead.compiler.parameters import ParameterTable, ParameterUse
+from grouphead.compiler.passes.indices import MOST_PLACES, places_numbered
 from grouphead.compiler.program import RANDOM_KEY, BlobRef, LayerOps, Program
 from grouphead.compiler.shapes import infer
 from grouphead.ir.expressions import Constant
@@ -86,6 +87,11 @@ class _Lowering:
         ops = tuple(node.layer.forward(io))
         if node.factor:
             ops += (Map(io.top[0], io.top[0] * self._tensor(node.factor, "data")),)
+        if (places := max(map(places_numbered, ops), default=0)) > MOST_PLACES:
+            raise node.spec.error(
+                f"it has to number {places:,} places, but ids and positions are float32, which is "
+                f"exact only up to {MOST_PLACES:,}; split the work among several layers"
+            )
         return ops
 
     def backward(self, node: Node, io: Operands, wanted: LayerGradients) -> tuple[Op, ...]:

@@ -23,7 +23,10 @@ from grouphead.spec.net import Phase
 
 @register
 class Embed(LayerType):
-    """A learned vector for each whole number below `input_dim`; any other number gives NaN."""
+    """A learned vector for each id from 0 to below `input_dim`; any other id gives NaN.
+
+    An id's fraction is dropped, as in Caffe.
+    """
 
     num_output: PositiveCount
     input_dim: PositiveCount

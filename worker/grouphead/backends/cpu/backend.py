@@ -21,6 +21,7 @@ from grouphead.backends.cpu import (
 )
 from grouphead.backends.cpu.codegen import OpenMpPool
 from grouphead.backends.cpu.engine import Engine
+from grouphead.backends.cpu.lookup import bind_lookup
 from grouphead.backends.cpu.loops import bind_loop, bind_update
 from grouphead.backends.reference.backend import BINDERS, ReferenceBackend
 from grouphead.errors import DeviceError
@@ -31,6 +32,8 @@ GENERATED_BINDERS: Mapping[type[ops.Op], Callable[[OpenMpPool, Any, Buffers], La
     ops.Reduce: lambda threads, op, memory: bind_loop(threads, [op], memory),
     ops.FusedLoop: lambda threads, op, memory: bind_loop(threads, op.members, memory),
     ops.UpdateWeights: bind_update,
+    ops.Gather: bind_lookup,
+    ops.ScatterAdd: bind_lookup,
 }
 
 ONEDNN_BINDERS: Mapping[type[ops.Op], Callable[[Engine, Any, Buffers], Launch]] = {

@@ -30,6 +30,8 @@ def bind_uniform(op: ops.Uniform, memory: Buffers) -> Launch:
         words = generator.random_raw((skipped + out.size + 1) // 2).view(np.uint32)
         words = words[skipped : skipped + out.size]
         np.multiply(words >> 8, 2.0**-24, out=out, dtype=out.dtype)
+        if op.at_least is not None:
+            np.greater_equal(out, op.at_least, out=out)
 
     return launch
 

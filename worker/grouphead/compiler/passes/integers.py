@@ -1,23 +1,23 @@
-"""Stores as integers what backward needs of forward's decisions: masks, and a pooling's choices."""
+"""Stores forward's decisions as integers: masks, random or not, and a pooling's choices."""
 
 import math
 from collections import defaultdict
+from collections.abc import Container, Mapping
 from dataclasses import replace
 
+from grouphead.compiler.passes.indices import COMPARISONS
 from grouphead.compiler.program import Listing, Program
-from grouphead.ir.expressions import Apply, Constant, Expr, Function, nodes, substitute
-from grouphead.ir.frames import frame_of
-from grouphead.ir.ops import Map, Op, PoolForward, Reduce
+from grouphead.ir.expressions import Apply, Constant, Expr, Function, leaves, nodes, substitute
+from grouphead.ir.frames import frame_of, is_dense
+from grouphead.ir.ops import Map, Op, PoolForward, Reduce, Uniform
 from grouphead.ir.tensors import Dtype, Storage, Tensor
-
-_COMPARISONS = {Function.GREATER, Function.GREATER_EQUAL, Function.EQUAL, Function.NOT_EQUAL}
 
 _LARGEST_WINDOW = 254
 """A byte also has to say that a window chose nothing, and that there is no window."""
 
 
 def store_integers(program: Program) -> Program:
-    return _keep_masks(_choose_in_bytes(program))
+    return _keep_masks(_draw_masks(_choose_in_bytes(program)))
 
 
 def _choose_in_bytes(program: Program) -> Program:
@@ -39,6 +39,86 @@ def _choose_in_bytes(program: Program) -> Program:
             for index, op in enumerate(listing.ops)
             if any(tensor.storage in twins for _, tensor in op.operands())
         }
+    )
+
+
+def _draw_masks(program: Program) -> Program:
+    """Random numbers that are only compared with one constant are never stored, but the answers."""
+    listing = Listing(program)
+    for index, draw in enumerate(listing.ops):
+        if not isinstance(draw, Uniform) or not listing.is_temporary(draw.out):
+            continue
+        uses = _uses_of_noise(listing, draw.out)
+        thresholds = {each for use in uses.values() for each in use.values()} - {None}
+        if len(thresholds) != 1 or not all(uses.values()):
+            continue
+        masks = {
+            noise: replace(
+                noise, dtype=_mask_type(listing, noise, is_drawn=noise is draw.out.storage)
+            )
+            for noise in uses
+        }
+        listing.ops[index] = _with_masks(replace(draw, at_least=thresholds.pop()), masks)
+        for reader in {reader for use in uses.values() for reader in use}:
+            listing.ops[reader] = _with_masks(listing.ops[reader], masks)
+    return listing.rebuild({})
+
+
+def _uses_of_noise(listing: Listing, noise: Tensor) -> dict[Storage, dict[int, float | None]]:
+    """For the numbers and their copies in other layouts, the threshold that each reader has.
+
+    A copy has none. If anything else is done with a storage, it is given no readers.
+    """
+    use: dict[int, float | None] = {}
+    found = {noise.storage: use}
+    for index in sorted(listing.readers[noise.storage]):
+        op = listing.ops[index]
+        views = [each for each in op.reads() if each.storage is noise.storage]
+        if not isinstance(op, Map | Reduce) or not all(map(_is_all, views)):
+            return {noise.storage: {}}
+        if isinstance(op, Map) and op.expression in views and listing.sole_writer(op.out) == index:
+            use[index] = None
+            found |= _uses_of_noise(listing, op.out)
+            continue
+        tests = _tests(op.expression, {noise.storage})
+        rest = substitute(op.expression, dict.fromkeys(tests, Constant(0)))
+        if len(tests) != 1 or not set(views).isdisjoint(leaves(rest)):
+            return {noise.storage: {}}
+        [(_, use[index])] = tests.values()
+    return found
+
+
+def _is_all(tensor: Tensor) -> bool:
+    return tensor.size == tensor.storage.size and is_dense(tensor)
+
+
+def _tests(expression: Expr, noises: Container[Storage]) -> dict[Expr, tuple[Tensor, float]]:
+    found: dict[Expr, tuple[Tensor, float]] = {}
+    for node in nodes(expression):
+        match node:
+            case Apply(Function.GREATER_EQUAL, (Tensor() as noise, Constant(threshold))):
+                if noise.storage in noises:
+                    found[node] = noise, threshold
+    return found
+
+
+def _mask_type(listing: Listing, noise: Storage, is_drawn: bool) -> Dtype:
+    """Only a pass over a whole frame reads bits."""
+
+    def passes_over(op: Op) -> bool:
+        assert isinstance(op, Map | Reduce)
+        return (frame := frame_of([op])) is not None and frame.size == noise.size
+
+    readers = (listing.ops[index] for index in listing.readers[noise])
+    return Dtype.BIT if is_drawn and all(map(passes_over, readers)) else Dtype.UINT8
+
+
+def _with_masks(op: Op, masks: Mapping[Storage, Storage]) -> Op:
+    if isinstance(op, Map | Reduce):
+        answers = {test: noise for test, (noise, _) in _tests(op.expression, masks).items()}
+        op = replace(op, expression=substitute(op.expression, answers))
+    return op.with_tensors(
+        lambda each: replace(each, storage=masks.get(each.storage, each.storage))
     )
 
 
@@ -70,7 +150,7 @@ def _comparisons(op: Op) -> dict[Tensor, list[Expr]]:
     if not isinstance(op, Map | Reduce) or (frame := frame_of([op])) is None:
         return found
     for node in nodes(op.expression):
-        if isinstance(node, Apply) and node.function in _COMPARISONS:
+        if isinstance(node, Apply) and node.function in COMPARISONS:
             match node.operands:
                 case (Tensor() as value, Constant()) | (Constant(), Tensor() as value):
                     if frame.role(value) == "full":

@@ -11,6 +11,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from grouphead.compiler.parameters import ParameterUse
+from grouphead.compiler.passes.indices import holding_indices, values
 from grouphead.compiler.program import Listing, Program
 from grouphead.ir import ops
 from grouphead.ir.frames import is_dense
@@ -39,7 +40,7 @@ def use_bfloat16(program: Program) -> Program:
 
 def _narrowed(program: Program, listing: Listing) -> set[Storage]:
     between = _from_products(program, listing) & _into_products(listing)
-    wanted, barred, used_otherwise = set(), set(), set()
+    wanted, barred, used_otherwise = set(), holding_indices(listing.ops), set()
     for op in listing.ops:
         needed, allowed = _needed(op), _allowed(op)
         for name, tensor in op.operands():
@@ -81,7 +82,8 @@ def _from_products(program: Program, listing: Listing) -> set[Storage]:
     found = {storage for storage, ref in program.blob_refs.items() if ref.part == "diff"}
     mixed: set[Storage] = set()
     for op in listing.ops:
-        sources = {tensor.storage for tensor in op.reads()}
+        read = values(op.expression) if isinstance(op, ops.Map) else op.reads()
+        sources = {each.storage for each in read if isinstance(each, Tensor)}
         if isinstance(op, _PRODUCTS) or (sources & found and not isinstance(op, ops.Reduce)):
             found.update(tensor.storage for tensor in op.writes())
         elif sources:

@@ -120,6 +120,8 @@ class Uniform(Op):
 
     With `joined`, the shards are consecutive pieces of one draw: the counter has 0 for the shard,
     and the first `shard * out.size` words are skipped.
+
+    With `at_least`, `out` is a mask: 1 where the number is at least that, and 0 elsewhere.
     """
 
     outputs = ("out",)
@@ -127,6 +129,7 @@ class Uniform(Op):
     key: Tensor
     stream: int
     joined: bool = False
+    at_least: float | None = None
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Ops that choose elements by their position.
 
-An index is a real number, less its fraction. Tensors of three axes are (outer, entries, inner).
+An index is a real number, less its fraction, and chooses among at most 2**24 places. Tensors of
+three axes are (outer, entries, inner).
 """
 
 from dataclasses import dataclass, field

@@ -68,6 +68,18 @@ def _addresses(stack: Tensor, memory: Buffers) -> HostArray:
 
 
 def bind_uniform(gpu: Gpu, op: ops.Uniform, memory: Buffers) -> Launch:
+    if op.at_least is not None:
+        assert op.out.storage.is_integer
+        return gpu.bind_kernel(
+            Kernel("uniform.cu", "uniform_mask"),
+            (blocks(op.out.size, THREADS * _NUMBERS_PER_THREAD),),
+            locate(op.out, memory),
+            element_count(op.out.size),
+            locate(op.key, memory),
+            np.uint64(op.stream),
+            *map(np.uint32, (op.joined, op.out.storage.bits)),
+            np.float32(op.at_least),
+        )
     # A joined draw may begin anywhere among a thread's numbers.
     count = op.out.size + (_NUMBERS_PER_THREAD - 1 if op.joined else 0)
     return gpu.bind_kernel(

@@ -43,3 +43,37 @@ KERNEL uniform(float* out, unsigned count, const Word* key, Word stream, unsigne
         if (first + i >= 0 && first + i < count) out[first + i] = v[i];
     }
 }
+
+// A bit for each of a counter's eight numbers.
+__device__ inline unsigned reaching(float least, Block x) {
+    const Word words[4] = {x.a, x.b, x.c, x.d};
+    unsigned mask = 0;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) mask |= unsigned(unit(words[i / 2] >> i % 2 * 32) >= least) << i;
+    return mask;
+}
+
+// Whether each of those numbers is at least `least`, in 1 or 8 `bits`. A thread writes eight
+// answers, which in a joined draw may come from two counters.
+KERNEL uniform_mask(byte* out, unsigned count, const Word* key, Word stream, unsigned joined,
+                    unsigned bits, float least) {
+    unsigned first = 8 * thread_index();
+    if (first >= count) return;
+    Word before = joined ? key[2] * count : 0;
+    Block counter = {before / 8 + thread_index() + 1, 0, joined ? 0 : key[2], key[1]};
+    unsigned mask = reaching(least, philox(counter, key[0], stream));
+    if (before % 8) {
+        ++counter.a;
+        mask = (mask | reaching(least, philox(counter, key[0], stream)) << 8) >> before % 8;
+    }
+    if (bits == 1) {
+        out[thread_index()] = mask;
+    } else if (first + 8 <= count) {
+        float answers[8];
+#pragma unroll
+        for (int i = 0; i < 8; ++i) answers[i] = mask >> i & 1;
+        store(out, thread_index(), answers);
+    } else {
+        for (unsigned i = 0; first + i < count; ++i) out[first + i] = mask >> i & 1;
+    }
+}

@@ -1,0 +1,104 @@
+"""Ids stay exact in bfloat16 nets, and masks take a bit or a byte."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import grouphead
+from grouphead.backends.selection import open_backend
+from grouphead.compiler.passes.indices import holding_indices
+from grouphead.compiler.pipeline import Passes
+from grouphead.errors import InputError
+from grouphead.ir import ops
+from grouphead.ir.expressions import Position, equal, not_equal, trunc, where
+from grouphead.ir.tensors import Dtype, Tensor
+from tests.compiler.harness import ALL_ON_A_GPU, Unfusing, compiled, results
+from tests.compiler.test_pipeline import assert_same
+from tests.nets import inputs, layer
+
+
+def test_an_argmax_that_feeds_a_product_still_names_its_row(cuda_device):
+    """The ids lie between two products, in one blob with features, as narrowed values do."""
+    net = [
+        inputs(data=(256, 256)),
+        layer("scores", "InnerProduct", num_output=512, bias_term=False),
+        layer("best", "ArgMax", axis=1),
+        layer("both", "Concat", bottom=["best", "scores"]),
+        layer("next", "InnerProduct", num_output=256),
+        layer("cut", "Slice", bottom="both", top=["ids", "rest"], slice_point=[1]),
+        layer("hush", "Silence", bottom="rest", top=[]),
+        layer("rows", "Embed", bottom="ids", input_dim=512, num_output=1, bias_term=False),
+    ]
+    net = grouphead.Net(net, device=cuda_device, precision="bfloat16", keep=())
+    net.params["scores"][0].data = np.eye(512, 256, -256)
+    net.params["rows"][0].data = np.arange(512).reshape(512, 1)
+    rows = net.forward(data=np.eye(256))["rows"]
+    np.testing.assert_array_equal(rows.ravel(), np.arange(256, 512))
+
+
+def test_indices_are_followed_both_ways_but_not_through_a_comparison():
+    a, b, c, d, table = (Tensor.new(name, (1, 8, 1)) for name in ("a", "b", "c", "d", "table"))
+
+    def exact(*listed):
+        return "".join(sorted(each.name for each in holding_indices(listed)))
+
+    places = Position(a.shape)
+    assert exact(ops.Map(a, b + c), ops.Gather(table, a, d)) == "abc"
+    assert exact(ops.Map(a, where(b > 0, c, 0)), ops.ScatterAdd(d, a, table)) == "ac"
+    assert exact(ops.Gather(b, c, a), ops.Map(d, equal(a, places))) == "abc"
+    assert exact(ops.Map(a, b * 1000), ops.Map(c, trunc(a))) == "ab"
+    assert exact(ops.Map(a, where(b > 0, places, 0)), ops.Map(c, a), ops.Map(d, c > 300)) == "ac"
+    assert exact(ops.Map(a, places / 8), ops.Map(b, a * c)) == "a"
+    assert exact(ops.Map(a, b * not_equal(c, 0)), ops.Map(d, a - equal(places, 3))) == ""
+
+
+@pytest.mark.parametrize(
+    ("shapes", "last"),
+    [
+        ({"data": (2,)}, layer("large", "Embed", input_dim=2**24 + 1, num_output=1)),
+        ({"data": (1, 2**24 + 1)}, layer("large", "ArgMax")),
+        ({"x": (1, 2**24 + 1), "y": (1,)}, layer("large", "SoftmaxWithLoss", bottom=["x", "y"])),
+    ],
+    ids=["Embed", "ArgMax", "SoftmaxWithLoss"],
+)
+def test_more_places_than_float32_can_number_are_refused(shapes, last):
+    with pytest.raises(InputError, match=r'"large".* 16,777,217 places.* up to 16,777,216'):
+        compiled([inputs(**shapes), last], Passes())
+
+
+def test_the_last_place_that_float32_can_number_is_allowed():
+    program, _ = compiled([inputs(data=(1, 2**24)), layer("large", "ArgMax")], Passes())
+    assert program.forward
+
+
+def dropping(first, shape):
+    return [
+        inputs(data=shape),
+        layer("first", **first),
+        layer("drop", "Dropout", dropout_ratio=0.3),
+        layer("second", **first),
+        layer("loss", "Reduction", operation="SUMSQ", loss_weight=1),
+    ]
+
+
+DROPOUTS = {
+    "rows": dropping({"type": "InnerProduct", "num_output": 7}, (3, 5)),
+    "images": dropping({"type": "Convolution", "num_output": 6, "kernel_size": 1}, (2, 4, 5, 3)),
+}
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("rows", Dtype.BIT), ("images", Dtype.UINT8)])
+def test_dropout_stores_no_random_numbers(name, dtype):
+    program, _ = compiled(DROPOUTS[name], ALL_ON_A_GPU)
+    assert {each.dtype for each in program.own_storages() if "noise" in each.name} == {dtype}
+    assert_same(
+        results(DROPOUTS[name], ALL_ON_A_GPU, Unfusing()), results(DROPOUTS[name], Passes()), 1e-12
+    )
+
+
+@pytest.mark.parametrize("name", ["rows", pytest.param("images", marks=pytest.mark.slow)])
+def test_a_gpu_drops_the_same_elements(cuda_device, name):
+    passes = replace(ALL_ON_A_GPU, poison=False)
+    got = results(DROPOUTS[name], passes, open_backend(cuda_device))
+    assert_same(got, results(DROPOUTS[name], Passes()), 1e-4)
