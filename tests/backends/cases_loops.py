@@ -69,12 +69,7 @@ def _flat():
     x, y, total = shifted("x", 70_001), shifted("y", 70_001, by=1), tensor("total")
     yield Case("unaligned", (FusedLoop((Map(y, x * x), Reduce(total, y))),))
     operands = [tensor(f"x{index}", 16_403) for index in range(3)]
-    maps = [
-        Map(tensor(each.name, 16_403), each(*operands[: arity(each)]))
-        for each in Function
-        if each.name
-        not in ("EXP", "EXPM1", "LOG", "LOG1P", "POWER", "TANH", "ERF", "SIN", "COS", "FLOOR")
-    ]
+    maps = [Map(tensor(each.name, 16_403), each(*operands[: arity(each)])) for each in Function]
     for start in range(0, len(maps), 6):
         loop = FusedLoop(tuple(maps[start : start + 6]))
         yield Case(f"special-values-{start}", (loop,), dict.fromkeys(operands, special))

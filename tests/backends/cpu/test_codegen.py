@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 from llvmlite import binding
 
-from grouphead.backends.cpu import codegen, loops
+from grouphead.backends.cpu import jit, loops
 from grouphead.ir.expressions import maximum
 from grouphead.ir.ops import Map, Reduce
 from grouphead.ir.tensors import Tensor
 
 DROPPED_IN_A_CYCLE = """
 import gc, weakref
-from grouphead.backends.cpu.codegen import compile_kernel
+from grouphead.backends.cpu.jit import compile_kernel
 
 net = [compile_kernel("define void @fused_loop(ptr %arguments) { ret void }")]
 net.append(net)
@@ -41,7 +41,8 @@ def test_older_processors_give_the_same_and_keep_within_bounds(
         pytest.skip(f"this processor has no {needed}")
     monkeypatch.setattr(binding, "get_host_cpu_name", lambda: processor)
     monkeypatch.setattr(binding, "get_host_cpu_features", binding.FeatureMap)
-    monkeypatch.setattr(loops, "compile_kernel", codegen.compile_kernel.__wrapped__)
+    monkeypatch.setattr(loops, "compile_kernel", jit.compile_kernel.__wrapped__)
+    monkeypatch.setattr(loops, "_kernel", loops._kernel.__wrapped__)
     x, y = Tensor.new("x", shape), Tensor.new("y", shape)
     bias, total = (Tensor.new(name, (1, shape[1], 1)) for name in ("bias", "total"))
     rng, tensors = np.random.default_rng(0), (x, y, bias, total)
@@ -52,7 +53,7 @@ def test_older_processors_give_the_same_and_keep_within_bounds(
 
     members = [Map(y, maximum(x + bias, 0)), Reduce(total, y)]
     memory = {each.storage: values[:-16] for each, values in padded.items()}
-    loops.bind_loop(codegen.OpenMpPool(None), members, memory, fewest=1)()
+    loops.bind_loop(jit.OpenMpPool(None), members, memory, fewest=1)()
 
     for each in tensors:
         np.testing.assert_array_equal(padded[each], expected[each])

@@ -6,7 +6,7 @@ Expressions share their parts, so whatever walks one must visit each part only o
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
@@ -209,6 +209,26 @@ def leaves(expression: Expr) -> tuple[Expr, ...]:
 def functions(expression: Expr) -> Iterator[Function]:
     """The function of each distinct `Apply` node."""
     return (node.function for node in nodes(expression) if isinstance(node, Apply))
+
+
+_COSTS = {
+    Function.DIVIDE: 4,
+    Function.SQRT: 4,
+    Function.EXP: 16,
+    Function.EXPM1: 20,
+    Function.TANH: 24,
+    Function.LOG: 28,
+    Function.LOG1P: 36,
+    Function.ERF: 32,
+    Function.POWER: 96,
+    Function.SIN: 96,
+    Function.COS: 96,
+}
+
+
+def cost(applied: Iterable[Function]) -> int:
+    """Roughly how many additions take as long."""
+    return sum(_COSTS.get(function, 1) for function in applied)
 
 
 def nodes(expression: Expr) -> list[Expr]:

@@ -1,267 +1,269 @@
-"""From a loop to LLVM's IR, through the skeleton in fused_loop.ll, and on to machine code.
+"""From a loop to LLVM's IR, through the skeleton in fused_loop.ll.
 
-The text follows from the expressions' structure alone. Lengths and constants are arguments, so that
-a new shape or value needs no new kernel.
-The code is compiled for this processor, and runs on oneDNN's own threads.
+The text follows from the expressions' structure alone. Lengths, strides and constants are
+arguments, so that a new shape or value needs no new kernel.
 """
 
-import ctypes
 import functools
-import itertools
-import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
 from importlib import resources
 from string import Template
-from typing import Any
+from typing import Literal, NamedTuple
 
-from grouphead.backends.base import HostArray, Launch
-from grouphead.backends.cpu.library import UnsupportedError
-from grouphead.ir.expressions import Apply, Constant, Expr, Function, leaves
-from grouphead.ir.frames import LoopFrame
-from grouphead.ir.ops import Map, Reduce
-from grouphead.ir.tensors import Tensor
+from grouphead.backends.cpu.jit import OpenMpPool as OpenMpPool
+from grouphead.backends.cpu.jit import compile_kernel as compile_kernel
+from grouphead.backends.cpu.vectors import (
+    DECLARATIONS,
+    DOUBLES,
+    FLOATS,
+    INTEGERS,
+    LANES,
+    MASK,
+    VectorCode,
+)
+from grouphead.ir.expressions import Function
 
-LANES = 16
-SIZES = ("parts", "units", "outer", "channels", "inner", "block", "pieces", "width")
-"""A kernel takes an array of int64: a counter at zero, these, the sums, and the operands."""
+SIZES = ("parts", "units", "lanes", "rounds", "block", "width")
+"""A kernel takes an array of int64: a count of claims at zero, these, and the operands. Then come
+rows with a number for each counter: its start, its step from lane to lane, and from round to round.
+Each further axis has a row of steps too, with its length in front."""
 
-_V, _WIDE, _MASK = f"<{LANES} x float>", f"<{LANES} x double>", f"<{LANES} x i1>"
+_IOTA = f"<{', '.join(f'i32 {lane}' for lane in range(LANES))}>"
 _ZERO = "zeroinitializer"
-_ONE, _INFINITY = (f"<{', '.join([f'float {x}'] * LANES)}>" for x in ("1.0", "0x7FF0000000000000"))
-
-# Each is a list of instructions, in which {0}, {1} and {2} are operands and {t} the last result.
-_TRUTH = f"select {_MASK} {{t}}, {_V} {_ONE}, {_V} {_ZERO}"
-_INSTRUCTIONS = {
-    Function.ADD: [f"fadd {_V} {{0}}, {{1}}"],
-    Function.SUBTRACT: [f"fsub {_V} {{0}}, {{1}}"],
-    Function.MULTIPLY: [f"fmul {_V} {{0}}, {{1}}"],
-    Function.DIVIDE: [f"fdiv {_V} {{0}}, {{1}}"],
-    Function.NEGATIVE: [f"fneg {_V} {{0}}"],
-    Function.SQRT: [f"call {_V} @llvm.sqrt.v16f32({_V} {{0}})"],
-    Function.ABSOLUTE: [f"call {_V} @llvm.fabs.v16f32({_V} {{0}})"],
-    Function.TRUNC: [f"call {_V} @llvm.trunc.v16f32({_V} {{0}})"],
-    Function.GREATER: [f"fcmp ogt {_V} {{0}}, {{1}}", _TRUTH],
-    Function.GREATER_EQUAL: [f"fcmp oge {_V} {{0}}, {{1}}", _TRUTH],
-    Function.EQUAL: [f"fcmp oeq {_V} {{0}}, {{1}}", _TRUTH],
-    Function.NOT_EQUAL: [f"fcmp une {_V} {{0}}, {{1}}", _TRUTH],
-    Function.ISFINITE: [
-        f"call {_V} @llvm.fabs.v16f32({_V} {{0}})",
-        f"fcmp olt {_V} {{t}}, {_INFINITY}",
-        _TRUTH,
-    ],
-    Function.WHERE: [
-        f"fcmp une {_V} {{0}}, {_ZERO}",
-        f"select {_MASK} {{t}}, {_V} {{1}}, {_V} {{2}}",
-    ],
-    **{
-        # The first choice passes on a NaN in the second operand, and the next one in the first.
-        function: [
-            f"fcmp {order} {_V} {{0}}, {{1}}",
-            f"select {_MASK} {{t}}, {_V} {{0}}, {_V} {{1}}",
-            f"fcmp ord {_V} {{0}}, {{0}}",
-            f"select {_MASK} {{t}}, {_V} {{before}}, {_V} {{0}}",
-        ]
-        for function, order in ((Function.MAXIMUM, "ogt"), (Function.MINIMUM, "olt"))
-    },
-}
+_POINTERS = f"<{LANES} x ptr>"
 
 
-@dataclass(frozen=True)
-class LlvmKernel:
-    """The kernel takes the address of each of `operands`."""
+class Access(NamedTuple):
+    """How an operand lies: from lane to lane, and whether it `moves` from round to round.
 
-    text: str
-    operands: Sequence[Tensor | Constant]
+    `counter` has its offset, and `ahead` that of what should be fetched for later.
+    """
+
+    lanes: Literal["same", "adjacent", "apart"]
+    moves: bool
+    counter: int
+    ahead: int | None = None
 
 
-def runs_along_channels(frame: LoopFrame) -> bool:
-    """Whether a vector's lanes are channels, and not neighbours within one channel."""
-    return frame.inner == 1 and frame.channels > 1
+class Step(NamedTuple):
+    """Gives a value, which later steps name by its number. Stores and sums give none."""
+
+    action: Function | Literal["constant", "position", "load", "store", "sum"]
+    values: tuple[int, ...] = ()
+    operand: int = -1
 
 
-def generate(members: Sequence[Map | Reduce], frame: LoopFrame) -> LlvmKernel:
-    writer = _Writer(frame)
-    sums = range(sum(isinstance(member, Reduce) for member in members))
-    text = Template(_source("fused_loop.ll")).substitute(
-        placement=_source(
-            "fused_loop_rows.ll" if runs_along_channels(frame) else "fused_loop_planes.ll"
-        ),
-        plain_body=writer.body(members, "plain"),
-        masked_body=writer.body(members, "masked"),
-        plain_sums="\n".join(_phi("plain", k, f"[{_ZERO}, %start]") for k in sums),
-        masked_sums="\n".join(_phi("masked", k, f"[%plain.sum{k}, %plain.test]") for k in sums),
-        flush=writer.flush(sums),
-        invariants="\n".join(writer.invariants),
-        arguments=_arguments(len(writer.operands)),
-    )
-    return LlvmKernel(text, list(writer.operands))
+def generate(steps: Sequence[Step], accesses: Sequence[Access | None], counters: int) -> str:
+    """`accesses` has an entry for each operand, which is None for a constant."""
+    return DECLARATIONS + "\n" + _Writer(steps, accesses, counters).text()
 
 
 class _Writer:
-    """Writes each distinct value once: before the loops if no full tensor goes into it."""
+    """Computes a value in each round only if something that moves goes into it."""
 
-    def __init__(self, frame: LoopFrame) -> None:
-        self.operands: dict[Tensor | Constant, str] = {}
-        self.invariants: list[str] = []
-        self._frame = frame
-        self._numbers = itertools.count()
-        self._fixed: dict[Expr, str] = {}
-        self._varying: dict[Expr, str] = {}
-        self._lines: list[str] = []
-        self._loop = ""
+    def __init__(
+        self, steps: Sequence[Step], accesses: Sequence[Access | None], counters: int
+    ) -> None:
+        self._steps, self._counters, self._operands = steps, range(counters), len(accesses)
+        self._accesses = {n: access for n, access in enumerate(accesses) if access}
+        self._code = VectorCode()
+        self._emit = self._code.emit
+        self._moves: list[bool] = []
+        for step in steps:
+            access = self._accesses.get(step.operand)
+            is_moving = access is not None and access.moves
+            self._moves.append(is_moving or any(self._moves[each] for each in step.values))
+        self._names: dict[int, str] = {}
+        self._sums = [step for step in steps if step.action == "sum"]
 
-    def body(self, members: Sequence[Map | Reduce], loop: str) -> str:
-        self._lines, self._varying, self._loop = [], {}, loop
-        sums = itertools.count()
-        for member in members:
-            value = self._value(member.expression)
-            if isinstance(member, Map):
-                self._store(member.out, value)
-                continue
-            if loop == "masked":
-                value = self._emit(f"select {_MASK} %mask, {_V} {value}, {_V} {_ZERO}")
-            total = f"%{loop}.sum{next(sums)}"
-            self._lines.append(f"{total}.next = fadd {_V} {total}, {value}")
-        return "\n".join(self._lines)
+    def text(self) -> str:
+        parts: dict[str, Callable[[], object]] = {
+            "arguments": self._arguments,
+            "axis_counters": lambda: self._count("axis", "%start{}, %line", "axis"),
+            "axis_steps": self._axis_steps,
+            "unit_counters": lambda: self._count("unit", "%axis.at{}.next, %axis", "unit.end"),
+            "unit_values": lambda: self._values("unit"),
+            "round_counters": self._round_counters,
+            "round_values": self._round,
+            "unit_end": self._unit_end,
+        }
+        texts = {}
+        for name, write in parts.items():
+            self._code.lines = []
+            write()
+            texts[name] = "\n".join(self._code.lines)
+        return _skeleton().substitute(texts)
 
-    def flush(self, sums: range) -> str:
-        self._lines = []
-        first_row = self._emit(f"mul i64 %part, {len(sums)}")
-        for k in sums:
-            row = self._emit(f"mul i64 {self._emit(f'add i64 {first_row}, {k}')}, %width")
-            slot = self._emit(f"add i64 {row}, %slot")
-            address = self._emit(f"getelementptr double, ptr %sums, i64 {slot}")
-            old = self._emit(f"load {_WIDE}, ptr {address}, align 8")
-            term = self._emit(f"fpext {_V} %masked.sum{k} to {_WIDE}")
-            new = self._emit(f"fadd {_WIDE} {old}, {term}")
-            self._lines.append(f"store {_WIDE} {new}, ptr {address}, align 8")
-        return "\n".join(self._lines)
+    def _write(self, line: str) -> None:
+        self._code.lines.append(line)
 
-    def _value(self, node: Expr) -> str:
-        varies = any(isinstance(x, Tensor) and self._frame.role(x) == "full" for x in leaves(node))
-        known = self._varying if varies else self._fixed
-        if node not in known:
-            outer, self._lines = self._lines, self._lines if varies else self.invariants
-            known[node] = self._apply(node) if isinstance(node, Apply) else self._load(node)
-            self._lines = outer
-        return known[node]
+    def _arguments(self) -> None:
+        rows = (f"{row}{k}" for row in ("start", "lane", "round.step") for k in self._counters)
+        line = (None, *(f"unit.step{k}" for k in self._counters))
+        names = (None, *SIZES, *(f"operand{n}" for n in range(self._operands)), *rows)
+        self._write(f"%axes = getelementptr i64, ptr %arguments, i64 {len(names)}")
+        for place, name in enumerate((*names, *line)):
+            if name:
+                address = self._emit(f"getelementptr i64, ptr %arguments, i64 {place}")
+                self._write(f"%{name} = load i64, ptr {address}")
 
-    def _apply(self, node: Apply) -> str:
-        if node.function not in _INSTRUCTIONS:
-            raise UnsupportedError(f"NumPy has the quicker {node.function.name.lower()}")
-        operands = [self._value(operand) for operand in node.operands]
-        before = last = ""
-        for instruction in _INSTRUCTIONS[node.function]:
-            before, last = last, self._emit(instruction.format(*operands, t=last, before=before))
-        return last
+    def _count(self, loop: str, start: str, end: str) -> None:
+        for k in self._counters:
+            self._write(
+                f"%{loop}.at{k} = phi i64 [{start.format(k)}], [%{loop}.at{k}.next, %{end}]"
+            )
 
-    def _load(self, leaf: Expr) -> str:
-        assert isinstance(leaf, Tensor | Constant)
-        role = self._frame.role(leaf) if isinstance(leaf, Tensor) else "scalar"
-        if role == "full":
-            address = self._address(leaf, f"%{self._loop}.at")
-            if self._loop == "masked":
-                return self._masked_load(address)
-            self._prefetch(leaf)
-            return self._emit(f"load {_V}, ptr {address}, align 4")
-        address = self._address(leaf, "%channel" if role == "channel" else "0")
-        if role == "channel" and runs_along_channels(self._frame):
-            return self._masked_load(address)
-        number = self._emit(f"load float, ptr {address}, align 4")
-        one = self._emit(f"insertelement {_V} poison, float {number}, i32 0")
-        return self._emit(f"shufflevector {_V} {one}, {_V} poison, <{LANES} x i32> {_ZERO}")
+    def _advance(self, loop: str) -> None:
+        for k in self._counters:
+            self._write(f"%{loop}.at{k}.next = add i64 %{loop}.at{k}, %{loop}.step{k}")
 
-    def _store(self, out: Tensor, value: str) -> None:
-        address = self._address(out, f"%{self._loop}.at")
-        if self._loop == "masked":
-            arguments = f"{_V} {value}, ptr {address}, i32 4, {_MASK} %mask"
-            self._lines.append(f"call void @llvm.masked.store.v16f32.p0({arguments})")
+    def _axis_steps(self) -> None:
+        for k in self._counters:
+            address = self._emit(f"getelementptr i64, ptr %axis.row, i64 {k + 1}")
+            self._write(f"%axis.step{k} = mul i64 %axis.index, {self._load('i64', address)}")
+        self._advance("axis")
+        length = len(self._counters) + 1
+        self._write(f"%axis.row.next = getelementptr i64, ptr %axis.row, i64 {length}")
+
+    def _round_counters(self) -> None:
+        self._count("round", "%unit.at{}, %unit.loaded", "round.stored")
+        for step in self._sums:
+            total = f"%sum{step.operand}"
+            sources = f"[{_ZERO}, %unit.loaded], [{total}.next, %round.stored]"
+            self._write(f"{total} = phi {FLOATS} {sources}")
+
+    def _values(self, loop: str) -> None:
+        """The reads come first, so that only they are written twice."""
+        steps = [
+            (number, step)
+            for number, step in enumerate(self._steps)
+            if self._moves[number] == (loop == "round") and step.action not in ("store", "sum")
+        ]
+        reads = {
+            number: step.operand
+            for number, step in steps
+            if step.action == "load" and self._accesses[step.operand].lanes != "same"
+        }
+        names = self._by_lanes(
+            loop, "loaded", lambda mask: [self._read(loop, each, mask) for each in reads.values()]
+        )
+        self._names.update(zip(reads, names, strict=True))
+        for number, step in steps:
+            if number not in reads:
+                self._names[number] = self._value(loop, step)
+
+    def _round(self) -> None:
+        self._values("round")
+
+        def results(mask: str | None) -> Iterable[str]:
+            for step in self._steps:
+                if step.action == "store":
+                    self._store(step.operand, self._names[step.values[0]], mask)
+            for step in self._sums:
+                term = f"{FLOATS} {self._names[step.values[0]]}"
+                yield self._emit(f"select {_masked(mask)}, {term}, {FLOATS} {_ZERO}")
+
+        for step, term in zip(self._sums, self._by_lanes("round", "stored", results), strict=True):
+            self._write(f"%sum{step.operand}.next = fadd {FLOATS} %sum{step.operand}, {term}")
+        for operand, access in self._accesses.items():
+            if access.ahead:
+                address = self._address(operand, f"%round.at{access.ahead}")
+                self._write(f"call void @llvm.prefetch.p0(ptr {address}, i32 0, i32 2, i32 1)")
+        self._advance("round")
+
+    def _by_lanes(
+        self, loop: str, event: str, write: Callable[[str | None], Iterable[str]]
+    ) -> list[str]:
+        """Writes code once for a whole vector, and once with a mask for the end of the lanes' axis.
+
+        Only AVX-512 has masks that cost nothing.
+        """
+        label = f"{loop}.{event}"
+        left = self._emit(f"sub i64 %lanes, %{loop}.at0")
+        is_whole = self._emit(f"icmp uge i64 {left}, {LANES}")
+        self._write(f"br i1 {is_whole}, label %{label}.whole, label %{label}.masked, !prof !0")
+        self._write(f"{label}.whole:")
+        whole = list(write(None))
+        self._write(f"br label %{label}\n{label}.masked:")
+        masked = list(write(self._emit(f"icmp ugt {INTEGERS} {self._spread(left)}, {_IOTA}")))
+        self._write(f"br label %{label}\n{label}:")
+        return [
+            self._emit(f"phi {FLOATS} [{one}, %{label}.whole], [{other}, %{label}.masked]")
+            for one, other in zip(whole, masked, strict=True)
+        ]
+
+    def _value(self, loop: str, step: Step) -> str:
+        if isinstance(step.action, Function):
+            return self._code.apply(step.action, *(self._names[each] for each in step.values))
+        if step.action == "constant":
+            bits = self._spread(f"%operand{step.operand}")
+            return self._emit(f"bitcast {INTEGERS} {bits} to {FLOATS}")
+        access = self._accesses[step.operand]
+        at = f"%{loop}.at{access.counter}"
+        if step.action == "position":
+            index = self._emit(f"add {INTEGERS} {self._spread(at)}, {self._lane_offsets(access)}")
+            return self._emit(f"sitofp {INTEGERS} {index} to {FLOATS}")
+        number = self._load("float", self._address(step.operand, at))
+        return self._code.splat(FLOATS, f"float {number}")
+
+    def _read(self, loop: str, operand: int, mask: str | None) -> str:
+        is_apart, target = self._target(loop, operand)
+        if not mask and not is_apart:
+            return self._emit(f"load {FLOATS}, {target}, align 4")
+        callee = "gather.v16f32.v16p0" if is_apart else "load.v16f32.p0"
+        arguments = f"{target}, i32 4, {_masked(mask)}, {FLOATS} {_ZERO}"
+        return self._emit(f"call {FLOATS} @llvm.masked.{callee}({arguments})")
+
+    def _store(self, operand: int, value: str, mask: str | None) -> None:
+        is_apart, target = self._target("round", operand)
+        if not mask and not is_apart:
+            self._write(f"store {FLOATS} {value}, {target}, align 4")
         else:
-            if out not in self._varying:
-                self._prefetch(out)
-            self._lines.append(f"store {_V} {value}, ptr {address}, align 4")
-        self._varying = {k: v for k, v in self._varying.items() if out not in leaves(k)}
-        self._varying[out] = value
+            callee = "scatter.v16f32.v16p0" if is_apart else "store.v16f32.p0"
+            arguments = f"{FLOATS} {value}, {target}, i32 4, {_masked(mask)}"
+            self._write(f"call void @llvm.masked.{callee}({arguments})")
 
-    def _prefetch(self, tensor: Tensor | Constant) -> None:
-        address = self._address(tensor, "%plain.ahead")
-        self._lines.append(f"call void @llvm.prefetch.p0(ptr {address}, i32 0, i32 2, i32 1)")
+    def _target(self, loop: str, operand: int) -> tuple[bool, str]:
+        """Whether each lane has an address of its own, and the address or addresses."""
+        access = self._accesses[operand]
+        first = f"ptr {self._address(operand, f'%{loop}.at{access.counter}')}"
+        if access.lanes != "apart":
+            return False, first
+        all_ = self._emit(f"getelementptr float, {first}, {INTEGERS} {self._lane_offsets(access)}")
+        return True, f"{_POINTERS} {all_}"
 
-    def _masked_load(self, address: str) -> str:
-        arguments = f"ptr {address}, i32 4, {_MASK} %mask, {_V} {_ZERO}"
-        return self._emit(f"call {_V} @llvm.masked.load.v16f32.p0({arguments})")
+    def _unit_end(self) -> None:
+        for step in self._sums:
+            access = self._accesses[step.operand]
+            slot = self._emit(f"add i64 %part.sums, %unit.at{access.counter}")
+            address = self._address(step.operand, slot, "double")
+            kind, term = DOUBLES, self._emit(f"fpext {FLOATS} %sum{step.operand}.next to {DOUBLES}")
+            if access.lanes == "same":
+                callee = "@llvm.vector.reduce.fadd.v16f64"
+                term = self._emit(f"call reassoc double {callee}(double -0.0, {DOUBLES} {term})")
+                kind = "double"
+            total = self._emit(f"fadd {kind} {self._load(kind, address)}, {term}")
+            self._write(f"store {kind} {total}, ptr {address}, align 4")
+        self._advance("unit")
 
-    def _address(self, operand: Tensor | Constant, index: str) -> str:
-        base = self.operands.setdefault(operand, f"%operand{len(self.operands)}")
-        return self._emit(f"getelementptr float, ptr {base}, i64 {index}")
+    def _lane_offsets(self, access: Access) -> str:
+        return self._emit(f"mul {INTEGERS} {self._spread(f'%lane{access.counter}')}, {_IOTA}")
 
-    def _emit(self, instruction: str) -> str:
-        name = f"%v{next(self._numbers)}"
-        self._lines.append(f"{name} = {instruction}")
-        return name
+    def _spread(self, integer: str) -> str:
+        return self._code.splat(INTEGERS, f"i32 {self._emit(f'trunc i64 {integer} to i32')}")
 
+    def _address(self, operand: int, offset: str, kind: str = "float") -> str:
+        base = self._emit(f"inttoptr i64 %operand{operand} to ptr")
+        return self._emit(f"getelementptr {kind}, ptr {base}, i64 {offset}")
 
-def _phi(loop: str, k: int, start: str) -> str:
-    return f"%{loop}.sum{k} = phi {_V} {start}, [%{loop}.sum{k}.next, %{loop}.body]"
-
-
-def _arguments(operands: int) -> str:
-    names = (*SIZES, "sums", *(f"operand{k}" for k in range(operands)))
-    return "\n".join(
-        f"%{name}.place = getelementptr i64, ptr %arguments, i64 {place}\n"
-        f"%{name} = load {'i64' if name in SIZES else 'ptr'}, ptr %{name}.place"
-        for place, name in enumerate(names, 1)
-    )
-
-
-@functools.cache
-def _source(name: str) -> str:
-    return resources.files(__package__).joinpath(name).read_text()
-
-
-_Function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+    def _load(self, kind: str, address: str) -> str:
+        return self._emit(f"load {kind}, ptr {address}, align 4")
 
 
-@functools.lru_cache(maxsize=256)
-def compile_kernel(text: str) -> Callable[[Any], None]:
-    """The text's function `fused_loop`, which keeps its own code alive."""
-    llvm = _llvm()
-    machine = llvm.Target.from_default_triple().create_target_machine(
-        cpu=llvm.get_host_cpu_name(), features=llvm.get_host_cpu_features().flatten(), opt=1
-    )
-    context = llvm.create_context()
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(text, context), machine)
-    engine.finalize_object()
-    function = _Function(engine.get_function_address("fused_loop"))
-    # This keeps the engine from the collector, which would free the context first, and crash.
-    weakref.finalize(function, engine.close).atexit = False
-    return function
+def _masked(mask: str | None) -> str:
+    return f"{MASK} {mask or 'splat (i1 true)'}"
 
 
 @functools.cache
-def _llvm() -> Any:
-    # Loading LLVM takes a tenth of a second, which nets with only small maps are spared.
-    from llvmlite import binding
-
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
-    return binding
-
-
-class OpenMpPool:
-    """The OpenMP runtime to which `library` is linked. A second pool would fight it for cores."""
-
-    def __init__(self, library: ctypes.CDLL | None) -> None:
-        self._parallel: Any = getattr(library, "GOMP_parallel", None)
-        self.count = 1
-        if library and self._parallel:
-            self._parallel.restype = None
-            self._parallel.argtypes = [_Function, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
-            self.count = library.omp_get_max_threads()
-
-    def bind(self, kernel: Callable[[Any], None], arguments: HostArray, shared: bool) -> Launch:
-        """A call of the kernel by this thread, or if `shared` by each."""
-        if shared:
-            return functools.partial(self._parallel, kernel, arguments.ctypes, 0, 0)
-        return functools.partial(kernel, arguments.ctypes)
+def _skeleton() -> Template:
+    return Template(resources.files(__package__).joinpath("fused_loop.ll").read_text())

@@ -1,20 +1,25 @@
-; One pass over a frame, 16 numbers at a time. codegen.py fills in the placeholders.
+; One pass over some axes, 16 numbers at a time. codegen.py fills in the placeholders.
 ;
-; The work comes in units, each of which keeps its channels' values and its sums in registers.
-; Threads claim parts, which are runs of units; each part has float64 sums of its own.
+; The work comes in units, each of which is some rounds of the innermost loop. A unit keeps its sums,
+; and the values that all its rounds share, in registers. A line is the units along the first of the
+; other axes. Threads claim parts, which are runs of units; each part has float64 sums of its own.
+;
+; Counters say where a round is. Each has a start, and a step for each axis. Counter 0 counts along
+; the axis of the lanes, counter 1 counts rounds, and the others are offsets into operands.
 
 declare <16 x float> @llvm.masked.load.v16f32.p0(ptr, i32, <16 x i1>, <16 x float>)
 declare void @llvm.masked.store.v16f32.p0(<16 x float>, ptr, i32, <16 x i1>)
-declare <16 x float> @llvm.sqrt.v16f32(<16 x float>)
-declare <16 x float> @llvm.fabs.v16f32(<16 x float>)
-declare <16 x float> @llvm.trunc.v16f32(<16 x float>)
+declare <16 x float> @llvm.masked.gather.v16f32.v16p0(<16 x ptr>, i32, <16 x i1>, <16 x float>)
+declare void @llvm.masked.scatter.v16f32.v16p0(<16 x float>, <16 x ptr>, i32, <16 x i1>)
+declare double @llvm.vector.reduce.fadd.v16f64(double, <16 x double>)
 declare i64 @llvm.umin.i64(i64, i64)
 declare void @llvm.prefetch.p0(ptr, i32, i32, i32)
 
 define void @fused_loop(ptr %arguments) nounwind {
 entry:
-  ; Gives %parts, %units, %outer, %channels, %inner, %block, %pieces, %width, %sums, and the operands.
+  ; Gives the sizes, the operands, each counter's start and first two steps, and the table of %axes.
 $arguments
+  %line.length = load i64, ptr %axes
   br label %claim
 
 claim:
@@ -27,56 +32,57 @@ begin:
   %first = udiv i64 %scaled, %parts
   %scaled.next = add i64 %scaled, %units
   %last = udiv i64 %scaled.next, %parts
-  br label %start
+  %part.sums = mul i64 %part, %width
+  br label %line
 
-start:
-  %unit = phi i64 [%first, %begin], [%unit.next, %flush]
-  %major = udiv i64 %unit, %pieces
-  %minor = urem i64 %unit, %pieces
-  ; Gives %base, %step, %channel, %slot, and how many rounds are %plain, and %masked to some %lanes.
-$placement
-  %lanes.narrow = trunc i64 %lanes to i32
-  %lanes.one = insertelement <16 x i32> poison, i32 %lanes.narrow, i32 0
-  %lanes.all = shufflevector <16 x i32> %lanes.one, <16 x i32> poison, <16 x i32> zeroinitializer
-  %mask = icmp ugt <16 x i32> %lanes.all, <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7,
-    i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
-  %plain.length = mul i64 %plain, %step
-  %plain.end = add i64 %base, %plain.length
-  %masked.length = mul i64 %masked, %step
-  %masked.end = add i64 %plain.end, %masked.length
-$invariants
-  br label %plain.test
+line:
+  %line.first = phi i64 [%first, %begin], [%line.last, %line.end]
+  %line.skipped = urem i64 %line.first, %line.length
+  %line.left = sub i64 %line.length, %line.skipped
+  %line.limit = add i64 %line.first, %line.left
+  %line.last = call i64 @llvm.umin.i64(i64 %line.limit, i64 %last)
+  br label %axis
 
-plain.test:
-  %plain.at = phi i64 [%base, %start], [%plain.next, %plain.body]
-  %plain.ahead = phi i64 [%ahead, %start], [%plain.ahead.next, %plain.body]
-$plain_sums
-  %plain.goes = icmp ult i64 %plain.at, %plain.end
-  br i1 %plain.goes, label %plain.body, label %masked.test
+axis:
+  %axis.row = phi ptr [%axes, %line], [%axis.row.next, %axis]
+  %axis.rest = phi i64 [%line.first, %line], [%axis.rest.next, %axis]
+$axis_counters
+  %axis.length = load i64, ptr %axis.row
+  %axis.index = urem i64 %axis.rest, %axis.length
+  %axis.rest.next = udiv i64 %axis.rest, %axis.length
+$axis_steps
+  %axis.goes = icmp ne i64 %axis.rest.next, 0
+  br i1 %axis.goes, label %axis, label %unit
 
-plain.body:
-$plain_body
-  %plain.next = add i64 %plain.at, %step
-  %plain.ahead.next = add i64 %plain.ahead, 16
-  br label %plain.test
+unit:
+  %unit.number = phi i64 [%line.first, %axis], [%unit.number.next, %unit.end]
+$unit_counters
+  %rounds.left = sub i64 %rounds, %unit.at1
+  %unit.rounds = call i64 @llvm.umin.i64(i64 %rounds.left, i64 %block)
+$unit_values
+  br label %round
 
-masked.test:
-  %masked.at = phi i64 [%plain.end, %plain.test], [%masked.next, %masked.body]
-$masked_sums
-  %masked.goes = icmp ult i64 %masked.at, %masked.end
-  br i1 %masked.goes, label %masked.body, label %flush
+round:
+  %round.left = phi i64 [%unit.rounds, %unit.loaded], [%round.left.next, %round.stored]
+$round_counters
+$round_values
+  %round.left.next = sub i64 %round.left, 1
+  %round.goes = icmp ne i64 %round.left.next, 0
+  br i1 %round.goes, label %round, label %unit.end
 
-masked.body:
-$masked_body
-  %masked.next = add i64 %masked.at, %step
-  br label %masked.test
+unit.end:
+$unit_end
+  %unit.number.next = add i64 %unit.number, 1
+  %unit.goes = icmp ult i64 %unit.number.next, %line.last
+  br i1 %unit.goes, label %unit, label %line.end
 
-flush:
-$flush
-  %unit.next = add i64 %unit, 1
-  %unit.goes = icmp ult i64 %unit.next, %last
-  br i1 %unit.goes, label %start, label %claim
+line.end:
+  %line.goes = icmp ult i64 %line.last, %last
+  br i1 %line.goes, label %line, label %claim
 
 done:
   ret void
 }
+
+; Most vectors are whole.
+!0 = !{!"branch_weights", i32 16, i32 1}

@@ -1,32 +1,31 @@
-"""Maps, sums and updates over a dense frame, each group of them as one generated kernel."""
+"""Maps, sums and updates, each group of them as one generated kernel."""
 
-from collections.abc import Sequence
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from grouphead.backends.base import Buffers, HostArray, Launch, view
-from grouphead.backends.cpu.codegen import (
-    LANES,
-    SIZES,
-    OpenMpPool,
-    compile_kernel,
-    generate,
-    runs_along_channels,
-)
+from grouphead.backends.cpu.codegen import SIZES, Access, Step, generate
+from grouphead.backends.cpu.jit import OpenMpPool, compile_kernel
 from grouphead.backends.cpu.library import UnsupportedError
-from grouphead.ir.expressions import Expr, sqrt
-from grouphead.ir.frames import LoopFrame, frame_of
+from grouphead.backends.cpu.tiling import SumLayout, Tiling
+from grouphead.ir.expressions import Apply, Constant, Expr, Function, Position, Shaped, cost, sqrt
+from grouphead.ir.frames import extent, is_dense
 from grouphead.ir.ops import Map, Reduce, Span, UpdateWeights
 from grouphead.ir.tensors import Tensor
 
 FEWEST_ELEMENTS = 1 << 14
-"""Below this NumPy is nearly as quick, and has nothing to compile."""
+"""Below this NumPy does one cheap function nearly as quickly, and has nothing to compile."""
 
-_ELEMENTS_PER_BLOCK = 1 << 11
-"""The units of a block stay in the first-level cache, and their float32 sums stay short."""
+_WORK_PER_THREAD = 1 << 18
+_MEMORY_COST = 8
+"""Of an element's reads and writes, in the units of `cost`."""
 
-_FEWEST_ROWS = 8
-_ELEMENTS_PER_THREAD = 1 << 15
+_FEWEST_TERMS = 8
+"""For each part of a sum, so that the parts' totals stay small beside the terms."""
 
 
 def bind_loop(
@@ -35,59 +34,131 @@ def bind_loop(
     memory: Buffers,
     fewest: int = FEWEST_ELEMENTS,
 ) -> Launch:
-    frame = frame_of(members)
-    if frame is None or frame.size < fewest:
-        raise UnsupportedError("the tensors are small, or do not lie alike")
-    code = generate(members, frame)
-    sizes = _divide(frame, threads.count)
-    reductions = [member for member in members if isinstance(member, Reduce)]
-    sums = np.zeros((sizes["parts"], len(reductions), sizes["width"]))
-    arrays = [sums] + [
-        view(each, memory) if isinstance(each, Tensor) else np.array(each.value, np.float32)
-        for each in code.operands
+    return prepare_loop(threads, members, fewest)(memory)
+
+
+def prepare_loop(
+    threads: OpenMpPool, members: Sequence[Map | Reduce], fewest: int = FEWEST_ELEMENTS
+) -> Callable[[Buffers], Launch]:
+    """Does all that needs no address. The members have one extent, and any strides."""
+    shape, body = extent(members[0]), _Body(members)
+    size = math.prod(shape)
+    if size * max(1, body.cost // 4) < fewest:
+        raise UnsupportedError("there is little to do")
+    tiling = Tiling(shape, body.shaped, body.sums)
+    if _is_change_of_layout(members) and any(x.lanes == "apart" for x in tiling.accesses):
+        raise UnsupportedError("oneDNN transposes in registers")
+    accesses = dict(zip(body.places, tiling.accesses, strict=True))
+    kernel = _kernel(
+        tuple(body.steps), tuple(map(accesses.get, range(len(body.operands)))), tiling.counters
+    )
+    most = [threads.count, tiling.units, size * (body.cost + _MEMORY_COST) // _WORK_PER_THREAD]
+    parts = max(1, min(most + [size // op.out.size // _FEWEST_TERMS for op in body.reductions]))
+    sizes = vars(tiling) | {"parts": parts}
+    constants = [_bits(x.value) if isinstance(x, Constant) else 0 for x in body.operands]
+    blank = np.array([0, *(sizes[name] for name in SIZES), *constants, *tiling.table], np.int64)
+    tensors = [
+        (place, tensor)
+        for n, (place, tensor) in enumerate(zip(body.places, body.shaped, strict=True))
+        if isinstance(tensor, Tensor) and n not in body.sums
     ]
-    addresses = [array.ctypes.data for array in arrays]
-    arguments = np.array([0, *(sizes[name] for name in SIZES), *addresses], np.int64)
-    run = threads.bind(compile_kernel(code.text), arguments, shared=sizes["parts"] > 1)
-    results = [_bind_result(op, sums[:, k], frame, memory) for k, op in enumerate(reductions)]
+
+    def place(memory: Buffers) -> Launch:
+        arguments = blank.copy()
+        arrays = {number: view(tensor, memory) for number, tensor in tensors}
+        after: list[Launch] = []
+        if body.sums:
+            sums = np.zeros((parts, tiling.width))
+            for op, n, layout in zip(body.reductions, body.sums, tiling.sum_layouts, strict=True):
+                arrays[body.places[n]] = sums[:, layout.start :]
+                after.append(_bind_result(op, layout, sums, memory))
+            after.append(functools.partial(sums.fill, 0))
+        for number, array in arrays.items():
+            arguments[1 + len(SIZES) + number] = array.ctypes.data
+        run = threads.bind(kernel, arguments, shared=parts > 1)
+        vars(run)["arrays"] = arrays  # The arguments hold only their addresses.
+
+        def launch() -> None:
+            arguments[0] = 0
+            run()
+            for each in after:
+                each()
+
+        return launch
+
+    return place
+
+
+class _Body:
+    """The members as steps, in which each distinct value is worked out once.
+
+    `shaped` are the operands that are not constants, and `places` their numbers among all. `sums`
+    says which of them are the outputs of `reductions`.
+    """
+
+    def __init__(self, members: Sequence[Map | Reduce]) -> None:
+        self.steps: list[Step] = []
+        self.operands: dict[Expr, int] = {}
+        self.reductions = [member for member in members if isinstance(member, Reduce)]
+        self._numbers: dict[Step, int] = {}
+        latest: dict[Expr, int] = {}
+        for member in members:
+            value = self._value(member.expression, latest.copy())
+            operand = self.operands.setdefault(member.out, len(self.operands))
+            self.steps.append(
+                Step("store" if isinstance(member, Map) else "sum", (value,), operand)
+            )
+            latest[member.out] = value
+        self.shaped = [each for each in self.operands if isinstance(each, Shaped)]
+        self.places = [self.operands[each] for each in self.shaped]
+        self.sums = [self.places.index(self.operands[op.out]) for op in self.reductions]
+        self.cost = cost(step.action for step in self.steps if isinstance(step.action, Function))
+
+    def _value(self, node: Expr, known: dict[Expr, int]) -> int:
+        if (number := known.get(node)) is None:
+            if isinstance(node, Apply):
+                step = Step(node.function, tuple([self._value(x, known) for x in node.operands]))
+            else:
+                operand = self.operands.setdefault(node, len(self.operands))
+                action = _LEAF_ACTIONS[type(node)]
+                step = Step(action, (), operand)
+            number = known[node] = self._numbers.setdefault(step, len(self.steps))
+            if number == len(self.steps):
+                self.steps.append(step)
+        return number
+
+
+_LEAF_ACTIONS: dict[type, Any] = {Constant: "constant", Position: "position", Tensor: "load"}
+
+
+@functools.lru_cache(maxsize=256)
+def _kernel(
+    steps: tuple[Step, ...], accesses: tuple[Access | None, ...], counters: int
+) -> Callable[[Any], None]:
+    return compile_kernel(generate(steps, accesses, counters))
+
+
+def _bits(value: float) -> int:
+    return int(np.float32(value).view(np.uint32))
+
+
+def _is_change_of_layout(members: Sequence[Map | Reduce]) -> bool:
+    match members:
+        case [Map(out, Tensor() as source)]:
+            return source.shape == out.shape and is_dense(source) and is_dense(out)
+    return False
+
+
+def _bind_result(op: Reduce, layout: SumLayout, sums: HostArray, memory: Buffers) -> Launch:
+    """Adds up the parts."""
+    out = view(Tensor(layout.shape, op.out.storage, layout.out_strides, op.out.offset), memory)
+    strides = (sums.strides[0], *(stride * sums.itemsize for stride in layout.strides))
+    start = layout.start * sums.itemsize
+    parts = np.ndarray((len(sums), *layout.shape), sums.dtype, sums, start, strides)
+    only = parts[0, ...]
 
     def launch() -> None:
-        arguments[0] = 0
-        arrays[0].fill(0)
-        run()
-        for result in results:
-            result()
-
-    return launch
-
-
-def _divide(frame: LoopFrame, threads: int) -> dict[str, int]:
-    """Each block of rows, or each plane, has so many `pieces`. `width` is a row of the sums."""
-    if runs_along_channels(frame):
-        block = max(_ELEMENTS_PER_BLOCK // frame.channels, _FEWEST_ROWS)
-        pieces = -(-frame.channels // LANES)
-        units, width = -(-frame.outer // block) * pieces, pieces * LANES
-    else:
-        block = _ELEMENTS_PER_BLOCK
-        pieces = -(-frame.inner // block)
-        units, width = frame.outer * frame.channels * pieces, frame.channels * LANES
-    parts = max(1, min(threads, units, frame.size // _ELEMENTS_PER_THREAD))
-    lengths = (parts, units, frame.outer, frame.channels, frame.inner, block, pieces, width)
-    return dict(zip(SIZES, lengths, strict=True))
-
-
-def _bind_result(op: Reduce, sums: HostArray, frame: LoopFrame, memory: Buffers) -> Launch:
-    """Adds up the parts, and the lanes that belong together."""
-    out = view(op.out, memory).reshape(-1)
-    if out.size == 1:
-        terms = sums[:, np.newaxis]
-    elif runs_along_channels(frame):
-        terms = sums[:, : out.size, np.newaxis]
-    else:
-        terms = sums.reshape(len(sums), out.size, LANES)
-
-    def launch() -> None:
-        total = terms.sum(axis=(0, 2))
+        total = only if len(parts) == 1 else parts.sum(axis=0)
         out[...] = out + total if op.accumulate else total
 
     return launch

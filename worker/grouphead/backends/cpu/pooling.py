@@ -6,8 +6,8 @@ from collections.abc import Callable
 import numpy as np
 
 from grouphead.backends.base import Buffers, Launch, view
-from grouphead.backends.cpu.codegen import OpenMpPool
 from grouphead.backends.cpu.engine import Engine, PrimitiveDescriptor, views
+from grouphead.backends.cpu.jit import OpenMpPool
 from grouphead.backends.cpu.library import ArgumentRole, Dims, Enumerator, UnsupportedError
 from grouphead.backends.cpu.loops import bind_loop
 from grouphead.backends.reference.pooling import spread_nans

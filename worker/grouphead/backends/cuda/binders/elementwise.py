@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from grouphead.backends.axes import count, in_memory_order, long_axes, pace
 from grouphead.backends.base import Buffers, Launch, in_order
 from grouphead.backends.cuda.binders import walks
 from grouphead.backends.cuda.binders.loops import bind_loop
@@ -49,7 +50,7 @@ def bind_reduce(gpu: Gpu, op: ops.Reduce, memory: Buffers) -> Launch:
 def _bind_strided_map(gpu: Gpu, op: ops.Map, memory: Buffers) -> Launch:
     code = _generate(op.expression)
     operands = (op.out, *code.operands)
-    axes = walks.in_memory_order(walks.long_axes(op.out.shape, operands), leader=0)
+    axes = in_memory_order(long_axes(op.out.shape, operands), leader=0)
     capacity = walks.capacity(axes)
     macros = {"OUT": c_type(op.out), "AXES": capacity, "MAP": _ELEMENTS_PER_THREAD}
     return gpu.bind_kernel(
@@ -64,7 +65,7 @@ def _bind_strided_map(gpu: Gpu, op: ops.Map, memory: Buffers) -> Launch:
 def bind_strided_reduce(gpu: Gpu, op: ops.Reduce, memory: Buffers, divisor: int = 1) -> Launch:
     """Divides the sum by `divisor`. A few long sums take two kernels, and the scratch memory."""
     whole = _Sum(op)
-    parts = whole.teams.parts(op.out.size, walks.count(whole.terms))
+    parts = whole.teams.parts(op.out.size, count(whole.terms))
     if parts == 1:
         return whole.bind(gpu, memory, divisor=divisor)
     partial = Tensor.new("partial sums", (parts, *op.out.shape))
@@ -87,13 +88,13 @@ class _Sum:
         self._op = op
         self._code = _generate(op.expression)
         self._operands = (op.out, *self._code.operands)
-        axes = walks.long_axes(shape_of(op.expression), self._operands)
+        axes = long_axes(shape_of(op.expression), self._operands)
         leader = _largest_input(self._operands)
-        self._results = walks.in_memory_order((a for a in axes if a.strides[0]), leader)
-        self.terms = walks.in_memory_order((a for a in axes if not a.strides[0]), leader)
-        fastest = min(axes, key=lambda axis: walks.pace(axis, leader), default=None)
+        self._results = in_memory_order((a for a in axes if a.strides[0]), leader)
+        self.terms = in_memory_order((a for a in axes if not a.strides[0]), leader)
+        fastest = min(axes, key=lambda axis: pace(axis, leader), default=None)
         adjacent = fastest is None or not fastest.strides[0]
-        self.teams = ThreadTeams.plan(op.out.size, walks.count(self.terms), adjacent=adjacent)
+        self.teams = ThreadTeams.plan(op.out.size, count(self.terms), adjacent=adjacent)
 
     def bind(self, gpu: Gpu, memory: Buffers, *, parts: int = 1, divisor: int = 1) -> Launch:
         capacity = walks.capacity(self._results, self.terms)
@@ -181,7 +182,7 @@ def _bind_transposition(gpu: Gpu, op: Map, memory: Buffers) -> Launch | None:
             addends = [op.out]
         case _:
             return None
-    axes = walks.in_memory_order(walks.long_axes(op.out.shape, (op.out, source)), leader=0)
+    axes = in_memory_order(long_axes(op.out.shape, (op.out, source)), leader=0)
     if len(axes) not in (2, 3):
         return None
     rows, columns = axes[0].length, axes[1].length

@@ -1,0 +1,56 @@
+"""From LLVM's IR to machine code for this processor, which runs on oneDNN's own threads."""
+
+import ctypes
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from grouphead.backends.base import HostArray, Launch
+
+_Function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+
+
+@functools.lru_cache(maxsize=256)
+def compile_kernel(text: str) -> Callable[[Any], None]:
+    """The text's function `fused_loop`, which keeps its own code alive."""
+    llvm = _llvm()
+    machine = llvm.Target.from_default_triple().create_target_machine(
+        cpu=llvm.get_host_cpu_name(), features=llvm.get_host_cpu_features().flatten(), opt=1
+    )
+    context = llvm.create_context()
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(text, context), machine)
+    engine.finalize_object()
+    function = _Function(engine.get_function_address("fused_loop"))
+    # This keeps the engine from the collector, which would free the context first, and crash.
+    weakref.finalize(function, engine.close).atexit = False
+    return function
+
+
+@functools.cache
+def _llvm() -> Any:
+    # Loading LLVM takes a tenth of a second, which nets with only small maps are spared.
+    from llvmlite import binding
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    return binding
+
+
+class OpenMpPool:
+    """The OpenMP runtime to which `library` is linked. A second pool would fight it for cores."""
+
+    def __init__(self, library: ctypes.CDLL | None) -> None:
+        self._parallel: Any = getattr(library, "GOMP_parallel", None)
+        self.count = 1
+        if library and self._parallel:
+            self._parallel.restype = None
+            self._parallel.argtypes = [_Function, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+            self.count = library.omp_get_max_threads()
+
+    def bind(self, kernel: Callable[[Any], None], arguments: HostArray, shared: bool) -> Launch:
+        """A call of the kernel by this thread, or if `shared` by each."""
+        pointer = arguments.ctypes.data_as(ctypes.c_void_p)
+        if shared:
+            return functools.partial(self._parallel, kernel, pointer, 0, 0)
+        return functools.partial(kernel, pointer)
