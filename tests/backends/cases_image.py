@@ -96,6 +96,10 @@ def convolution_cases(name, last, shape, filters, kernel, stride, pad, dilation,
             yield Case(f"{label}-relu", (replace(forward, relu=True),))
         if label in ("lenet", "pointwise", "groups", "depthwise"):
             yield Case(f"{label}-relu-nan", (replace(forward, relu=True),), {bias: _with_nans})
+            capped = replace(forward, relu=True, ceiling=0.75)
+            yield Case(f"{label}-capped-nan", (capped,), {bias: _with_nans})
+        if label in ("same-no-bias", "pointwise", "depthwise"):
+            yield Case(f"{label}-added", (replace(forward, accumulate=True, relu=bool(bias)),))
         yield Case(label, (backward,), {y: normal(0.25)})
 
 

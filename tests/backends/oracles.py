@@ -173,6 +173,9 @@ def _conv_forward(op, read):
     if op.bias is not None:
         for channel, bias in enumerate(read(op.bias)):
             y[:, channel] += bias
+    y += read(op.y) if op.accumulate else 0
+    if op.ceiling is not None:
+        y[y > op.ceiling] = op.ceiling
     return {op.y: np.where(op.relu & (y < 0), 0, y)}
 
 

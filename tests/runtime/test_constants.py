@@ -164,6 +164,22 @@ def test_running_statistics_that_another_net_gathers(device):
         assert_follows(net, stored(net))
 
 
+@pytest.mark.parametrize("width", [7, 130])
+def test_a_products_weights_at_any_number_of_rows(device, width):
+    product = layer("conv", "InnerProduct", num_output=4)
+    net = Net([inputs(data=(1, width)), product, *BODY[1:]], device=device, keep=())
+    for seed in range(2):
+        current = weights(seed)
+        matrix = current["conv"][0] = random(4, width, seed=seed)
+        net.load(current)
+        current["conv"][0] = matrix[:, :, None, None]
+        for rows in (1, 5, 70, 300):
+            x = random(rows, width)
+            assert_close(
+                net.forward(data=x)["relu"], expected(current, x[..., None, None])[..., 0, 0]
+            )
+
+
 class Doubler(Layer):
     """Doubles its parameter in each pass, through a view that it may have kept."""
 

@@ -16,7 +16,7 @@ from tests.compiler.random_nets import random_net, random_residual_net
 from tests.compiler.test_pipeline import assert_same
 from tests.nets import inputs, layer
 
-ONCE = replace(ALL, recompute=False, poison=False, constants=True)
+ONCE = replace(ALL, recompute=False, poison=False, constants=True, post_ops=True)
 NORMALIZED = [layer("norm", "BatchNorm"), layer("scale", "Scale", bias_term=True)]
 
 
@@ -63,6 +63,67 @@ def test_a_factor_that_depends_on_the_input_is_not_folded():
     program, _ = compiled(net, ONCE, Phase.TEST)
     (op,) = (op for op in all_ops(program.forward) if isinstance(op, ops.ConvForward))
     assert program.constants[op.weights.storage].ops == ()
+
+
+@pytest.mark.parametrize("options", [{}, {"transpose": True}, {"bias_term": False}])
+def test_normalization_is_folded_into_a_product(options):
+    layers = [layer("product", "InnerProduct", num_output=5, **options), *NORMALIZED]
+    net = [inputs(data=(3, 5)), *layers, layer("relu", "ReLU")]
+    _, product, relu = forward_ops(*net[1:], shape=(3, 5))
+    assert relu.expression == Function.MAXIMUM(product.out, 0)
+    assert_same(
+        results(net, ONCE, phase=Phase.TEST), results(net, Passes(), phase=Phase.TEST), 1e-9
+    )
+
+
+def conv(name, bottom):
+    return layer(name, "Convolution", bottom=bottom, num_output=4, kernel_size=3, pad=1)
+
+
+def total(name, *bottoms):
+    return layer(name, "Eltwise", bottom=list(bottoms))
+
+
+def capped(name, bottom):
+    return layer(name, "Clip", bottom=bottom, min=0, max=0.5)
+
+
+START = [inputs(data=(2, 4, 3, 3)), conv("a", "data"), conv("b", "a"), conv("c", "b")]
+# Each net's other layers, and how many of its sums may overwrite a term.
+SUMS = {
+    "a chain": (
+        [
+            total("s", "a", "c"),
+            capped("r", "s"),
+            conv("d", "r"),
+            conv("e", "d"),
+            total("t", "e", "r"),
+        ],
+        2,
+    ),
+    "two branches": ([conv("d", "a"), total("s", "c", "d")], 1),
+    "the convolution's own input": ([total("s", "b", "c")], 0),
+    "the net's input": ([total("s", "data", "c")], 0),
+    "a term that is read later": ([total("s", "a", "c"), conv("d", "s"), conv("e", "a")], 0),
+    "a reader that would move past the sum": (
+        [conv("d", "a"), total("s", "a", "c"), conv("e", "s"), capped("r", "d"), conv("f", "r")],
+        1,
+    ),
+    "a reader that has moved past the sum": (
+        [conv("b2", "a"), conv("d", "c"), total("s", "a", "d"), conv("e", "s"), capped("r", "b2")],
+        0,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SUMS)
+def test_a_sum_overwrites_only_a_term_that_is_no_longer_needed(name):
+    layers, count = SUMS[name]
+    net = [*START, *layers, layer("last", "Convolution", num_output=2, kernel_size=1)]
+    program, _ = compiled(net, ONCE, Phase.TEST)
+    assert sum(op.adds_to_outputs for op in all_ops(program.forward)) == count
+    got = results(net, replace(ONCE, poison=True), phase=Phase.TEST)
+    assert_same(got, results(net, Passes(), phase=Phase.TEST), 1e-9)
 
 
 A, B, OUT = (Tensor.new(name, (4,)) for name in ("a", "b", "out"))

@@ -12,7 +12,7 @@ from grouphead.compiler.passes.canonical import (
     separate_versions,
 )
 from grouphead.compiler.passes.constants import hoist_constants
-from grouphead.compiler.passes.convolution_fusion import fuse_convolutions
+from grouphead.compiler.passes.convolution_fusion import fuse_convolutions, fuse_post_ops
 from grouphead.compiler.passes.inlining import inline_maps, recompute_activations
 from grouphead.compiler.passes.integers import store_integers
 from grouphead.compiler.passes.layout import use_channels_last
@@ -41,6 +41,7 @@ class Passes:
     epilogues: bool = False
     fuse_pooling: bool = False
     constants: bool = False
+    post_ops: bool = False
     reuse: Reuse = "none"
     poison: bool = False
 
@@ -59,6 +60,8 @@ def compile_program(
     if passes.fuse:
         program = separate_versions(decompose_normalization(program))
         program = fuse_convolutions(inline_maps(program), folds_once=passes.constants)
+    if passes.post_ops:
+        program = fuse_post_ops(program)
     if passes.recompute:
         program = recompute_activations(program)
     if passes.channels_last:

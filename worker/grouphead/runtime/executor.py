@@ -70,6 +70,7 @@ class BuildOptions:
             epilogues=backend.device.is_gpu,
             fuse_pooling={PooledMap, UnpooledLoop} <= backend.binders.keys(),
             constants=not self.for_solver,
+            post_ops=not self.for_solver and not backend.device.is_gpu,
             reuse="repeatable" if is_driven_by_hand else "full",
         )
 

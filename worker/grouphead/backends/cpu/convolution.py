@@ -36,11 +36,11 @@ class _Problem:
         gaps = Dims(*(dilation - 1 for dilation in geometry.dilation))
         self._window = (Dims(*geometry.stride), gaps, Dims(*geometry.pad), Dims(*geometry.pad))
 
-    def forward(self, bias: Tensor | None, relu: bool = False) -> PrimitiveDescriptor:
+    def forward(self, bias: Tensor | None, attributes: Attributes) -> PrimitiveDescriptor:
         layouts = (self._x, self._weights, bias and self._engine.layout(bias), self._y)
         kind = (Enumerator.FORWARD_TRAINING, Enumerator.CONVOLUTION_DIRECT)
         problem = (*kind, *layouts, *self._window)
-        return self._engine.plan("convolution_forward", *problem, attributes=Attributes(relu=relu))
+        return self._engine.plan("convolution_forward", *problem, attributes=attributes)
 
     def backward_data(self) -> PrimitiveDescriptor:
         return self._backward("convolution_backward_data", self._x, self._weights, self._y)
@@ -65,14 +65,14 @@ class _Problem:
         )
 
     def _backward(self, kind: str, *layouts: object) -> PrimitiveDescriptor:
-        hint = self.forward(None).handle
+        hint = self.forward(None, Attributes()).handle
         return self._engine.plan(kind, Enumerator.CONVOLUTION_DIRECT, *layouts, *self._window, hint)
 
 
 def bind_forward(engine: Engine, op: ops.ConvForward, memory: Buffers) -> Launch:
     problem = _Problem(engine, op.geometry, op.x, op.weights, op.y)
     tensors = {ArgumentRole.SRC: op.x, ArgumentRole.BIAS: op.bias, ArgumentRole.DST: op.y}
-    plan = problem.forward(op.bias, op.relu)
+    plan = problem.forward(op.bias, Attributes(op.accumulate, op.ceiling, op.relu))
     return problem.after_reorder(plan, memory, views(tensors, memory))
 
 

@@ -28,6 +28,7 @@ class Attributes:
     """What a primitive does besides its own work, in this order."""
 
     add: bool = False
+    ceiling: float | None = None
     relu: bool = False
 
 
@@ -111,10 +112,13 @@ class Engine:
         post_ops = self.create("post_ops", "post_ops_create")
         if attributes.add:
             library.dnnl_post_ops_append_sum(post_ops, 1, 0, Enumerator.DATA_TYPE_UNDEF)
+        append = library.dnnl_post_ops_append_eltwise
+        if attributes.ceiling is not None:
+            # A NaN becomes the lower bound, of which the ReLU makes a NaN again.
+            append(post_ops, Enumerator.ELTWISE_CLIP, -np.inf, attributes.ceiling)
         if attributes.relu:
             # oneDNN's own ReLU turns a NaN into zero. This is x * clip(_STEEPEST * x, 0, 1), which
             # keeps it, and then an absolute value that clears the sign of a zero.
-            append = library.dnnl_post_ops_append_eltwise
             append(post_ops, Enumerator.ELTWISE_HARDSWISH, _STEEPEST, 0)
             append(post_ops, Enumerator.ELTWISE_ABS, 0, 0)
         handle = self.create("primitive_attr", "primitive_attr_create")

@@ -7,7 +7,7 @@ product at a time, and first copies all of `b`, which few rows of `a` do not rep
 import functools
 from contextlib import suppress
 
-from grouphead.backends.base import Buffers, Launch, view
+from grouphead.backends.base import Buffers, Launch, Packable, view
 from grouphead.backends.cpu.engine import Attributes, Engine, views
 from grouphead.backends.cpu.library import ArgumentRole, Dims, UnsupportedError
 from grouphead.ir import ops
@@ -17,11 +17,17 @@ from grouphead.ir.tensors import Tensor
 _FEW_ROWS = range(2, 64)
 """For a single row, sgemm has a kernel that copies nothing."""
 
+_PACKED_ROWS = range(2, 256)
+"""With more, a packed copy of constant weights saves too little time to be worth its memory."""
+
 
 def bind_matmul(engine: Engine, op: ops.MatMul, memory: Buffers) -> Launch:
     op = ops.MatMul(*for_blas(op), op.accumulate)
     if len(op.out.shape) > 2:
         return _bind_primitive(engine, op, memory)
+    if isinstance(constant := memory[op.b.storage], Packable) and op.out.shape[0] in _PACKED_ROWS:
+        with suppress(UnsupportedError):
+            return _bind_packed(engine, op, memory, constant)
     if op.out.shape[0] in _FEW_ROWS:
         with suppress(UnsupportedError):
             return _bind_primitive(engine, op, memory)
@@ -45,6 +51,13 @@ def _bind_primitive(engine: Engine, op: ops.MatMul, memory: Buffers) -> Launch:
     plan = engine.plan("matmul", *layouts, attributes=Attributes(add=op.accumulate))
     tensors = {ArgumentRole.SRC: a, ArgumentRole.WEIGHTS: b, ArgumentRole.DST: op.out}
     return plan.bind(views(tensors, memory))
+
+
+def _bind_packed(engine: Engine, op: ops.MatMul, memory: Buffers, constant: Packable) -> Launch:
+    layouts = (engine.layout(op.a), engine.any_layout(op.b.shape), None, engine.layout(op.out))
+    plan = engine.plan("matmul", *layouts, attributes=Attributes(add=op.accumulate))
+    arrays = views({ArgumentRole.SRC: op.a, ArgumentRole.DST: op.out}, memory)
+    return plan.bind({**arrays, ArgumentRole.WEIGHTS: plan.packed(op.b, constant)})
 
 
 def _unrepeated(stack: Tensor) -> Tensor:

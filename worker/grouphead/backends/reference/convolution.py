@@ -72,11 +72,12 @@ def bind_forward(op: ops.ConvForward, memory: Buffers) -> Launch:
     def launch() -> None:
         for chunk in columns.chunks():
             product = columns.filters(weights) @ columns.gather(x[chunk])
-            y[chunk] = product.reshape(-1, *y.shape[1:])
+            result = product.reshape(-1, *y.shape[1:])
+            y[chunk] = y[chunk] + result if op.accumulate else result
         if bias is not None:
             np.add(y, bias, out=y)
         if op.relu:
-            np.maximum(y, 0, out=y)
+            np.clip(y, 0, op.ceiling, out=y)
 
     return launch
 

@@ -95,6 +95,7 @@ class MatMul(Op):
     """
 
     outputs = ("out",)
+    packable = "b"
     out: Tensor
     a: Tensor
     b: Tensor

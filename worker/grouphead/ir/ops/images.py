@@ -42,7 +42,11 @@ class ConvGeometry:
 
 @dataclass(frozen=True)
 class ConvForward(ImageOp):
-    """With `relu`, negative results become zero; so may a NaN."""
+    """The convolution plus `bias`, and with `accumulate` plus what `y` held.
+
+    With `relu`, negative results then become zero, and so may a NaN; and those above `ceiling`
+    become that.
+    """
 
     outputs = ("y",)
     images = ("x", "y")
@@ -53,6 +57,8 @@ class ConvForward(ImageOp):
     bias: Tensor | None
     y: Tensor
     relu: bool = False
+    accumulate: bool = False
+    ceiling: float | None = None
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Literal
 
+import numpy as np
+
 from grouphead.backends.base import Array, Buffers, HostArray, Launch, Packable, in_order
 from grouphead.backends.cuda.binders.elementwise import bind_map, bind_reduce
 from grouphead.backends.cuda.cudnn.plans import POINTER_ALIGNMENT, ConvProblem, ExecutionPlan
@@ -13,7 +15,7 @@ from grouphead.backends.cuda.cudnn.tuning import Finish
 from grouphead.backends.cuda.gpu import Gpu, locate, memory_of
 from grouphead.backends.cuda.launching import Kernel, ThreadTeams, blocks, divisor, structure
 from grouphead.ir import ops
-from grouphead.ir.expressions import maximum
+from grouphead.ir.expressions import clamp, maximum
 from grouphead.ir.shapes import Shape, channels_last_strides, contiguous_strides
 from grouphead.ir.tensors import Storage, Tensor
 
@@ -21,6 +23,8 @@ _Convolution = ops.ConvForward | ops.ConvBackwardData | ops.ConvBackwardWeights
 
 
 def bind_forward(gpu: Gpu, op: ops.ConvForward, memory: Buffers) -> Launch:
+    if op.accumulate or op.ceiling is not None:
+        return _bind_with_map(gpu, op, memory)
     weights, arrange, memory = _arranged_weights(gpu, op, memory)
     problem, tensors = _problem(gpu, op), (op.x, weights, op.y, *filter(None, [op.bias]))
     buffers = [locate(tensor, memory) for tensor in tensors]
@@ -62,6 +66,19 @@ def fixed_workspace(gpu: Gpu, program: Iterable[ops.Op]) -> int:
         # Then one buffer serves all of a job's segments, and no more is taken than was counted.
         gpu.cudnn.workspace.expect(size)
     return size
+
+
+def _bind_with_map(gpu: Gpu, op: ops.ConvForward, memory: Buffers) -> Launch:
+    """This saves nothing on a GPU, so the compiler leaves such a map by itself there."""
+    storage = replace(op.y.storage, shape=op.y.shape)
+    term = replace(op.y, storage=storage, offset=0)
+    memory = memory_of(op, memory) | {storage: gpu.context.empty(storage.reals, np.float32)}
+    result = op.y + term if op.accumulate else term
+    if op.relu:
+        result = maximum(result, 0) if op.ceiling is None else clamp(result, 0, op.ceiling)
+    plain = replace(op, y=term, relu=False, accumulate=False, ceiling=None)
+    finish = bind_map(gpu, ops.Map(op.y, result), memory)
+    return in_order([bind_forward(gpu, plain, memory), finish])
 
 
 def _bind_finish(gpu: Gpu, op: ops.ConvForward, buffers: Sequence[Array]) -> Launch:
