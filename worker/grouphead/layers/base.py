@@ -12,8 +12,9 @@ import numpy as np
 from pydantic import BeforeValidator
 
 from grouphead.ir import ops
+from grouphead.ir.derivatives import Destination, derive
 from grouphead.ir.shapes import Shape, describe
-from grouphead.ir.tensors import Tensor
+from grouphead.ir.tensors import Storage, Tensor
 from grouphead.ir.views import permuted as permuted
 from grouphead.layers.fillers import Filler
 from grouphead.spec.base import Repeated, Spec, Upper
@@ -116,12 +117,19 @@ class Operands:
     bottom_diff: Sequence[Tensor | None] = ()
     param_diff: Sequence[Tensor | None] = ()
     scratches: dict[str, Tensor] = field(default_factory=dict)
+    detached: set[Storage] = field(default_factory=set)
     scope: str = ""
 
-    def scratch(self, name: str, shape: Shape) -> Tensor:
-        """Private memory. Asking for the same name in backward gives what forward left there."""
+    def scratch(self, name: str, shape: Shape, *, detached: bool = False) -> Tensor:
+        """Private memory. Asking for the same name in backward gives what forward left there.
+
+        A derived backward takes what is `detached` for a constant.
+        """
         name = self.scope + name
-        return self.scratches.setdefault(name, Tensor.new(name, shape))
+        tensor = self.scratches.setdefault(name, Tensor.new(name, shape))
+        if detached:
+            self.detached.add(tensor.storage)
+        return tensor
 
     def part(self, name: str, **changes: Any) -> Self:
         """The operands of a layer that works inside this one, with scratch memory of its own."""
@@ -183,7 +191,43 @@ class LayerType(Spec):
         return iter(())
 
     def backward(self, io: Operands) -> Ops:
-        return iter(())
+        """Derived from `forward`. Write it by hand only where that is faster or more exact."""
+        return _derived_backward(self, io)
+
+
+def _derived_backward(layer: LayerType, io: Operands) -> Ops:
+    # A blob may be two bottoms at once, or part of a storage. It then gets a stand-in.
+    homes: dict[Storage, Tensor] = {}
+    seen: set[Storage] = set()
+
+    def own(tensor: Tensor) -> Tensor:
+        if tensor.is_whole and tensor.storage not in seen:
+            seen.add(tensor.storage)
+            return tensor
+        stand_in = Tensor.new(tensor.storage.name, tensor.shape)
+        homes[stand_in.storage] = tensor
+        return stand_in
+
+    def at_home(view: Tensor) -> Tensor:
+        home = homes.get(view.storage)
+        return (
+            replace(view, storage=home.storage, offset=home.offset + view.offset) if home else view
+        )
+
+    bottom, top, param = ([*map(own, each)] for each in (io.bottom, io.top, io.param))
+    forward = [*layer.forward(replace(io, bottom=bottom, top=top, param=param))]
+    seeds = {y.storage: own(dy).storage for y, dy in zip(top, io.top_diff, strict=True)}
+    wanted = {
+        x.storage: Destination(own(dx).storage, adds)
+        for inputs, diffs, adds in ((bottom, io.bottom_diff, False), (param, io.param_diff, True))
+        for x, dx in zip(inputs, diffs, strict=False)
+        if dx
+    }
+    # A sum over the samples may have been rescaled since, to stand for the whole batch.
+    intact = top[1:] if layer.divisor() else top
+    lasting = (*intact, *io.scratches.values(), *io.statistics, *filter(None, [io.state]))
+    for op in derive(forward, seeds, wanted, {each.storage for each in lasting}, io.detached):
+        yield op.with_tensors(at_home) if homes else op
 
 
 def canonical_axis(axis: int, shape: Shape, option: str = "axis") -> int:

@@ -1,0 +1,78 @@
+"""Builds expressions with their constants folded, and without steps that change nothing."""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from grouphead.ir.expressions import Apply, Constant, Expr, Function, power
+from grouphead.ir.symbols import computed, is_symbolic
+
+ZERO, ONE, _NAN = Constant(0), Constant(1), Constant(math.nan)
+
+
+def constant(value: float) -> Constant:
+    """Every NaN is one and the same node, since no two others would compare equal."""
+    return (
+        _NAN if not is_symbolic(value) and math.isnan(value) else Constant(computed(float, value))
+    )
+
+
+def folded(function: Function, *arguments: Expr | float) -> Expr:
+    """`function(*arguments)`, or something simpler of the same value, NaNs included.
+
+    The result may lack a leaf, and so have a smaller shape.
+    """
+    operands = tuple(each if isinstance(each, Expr) else constant(each) for each in arguments)
+    values = [each.value for each in operands if isinstance(each, Constant)]
+    if len(values) == len(operands):
+        compute = math.erf if function is Function.ERF else getattr(np, function.name.lower())
+        with np.errstate(all="ignore"):
+            return constant(compute(*values))
+    match function, operands:
+        case Function.ADD, (Constant(0), x) | (x, Constant(0)):
+            return x
+        case Function.MULTIPLY, (Constant(1), x) | (x, Constant(1)):
+            return x
+        case (Function.SUBTRACT, (x, Constant(0))) | (Function.DIVIDE, (x, Constant(1))):
+            return x
+        case Function.NEGATIVE, (Apply(Function.NEGATIVE, (x,)),):
+            return x
+        case Function.ADD, (x, Apply(Function.NEGATIVE, (y,))):
+            return x - y
+        case Function.WHERE, (Constant(condition), x, y):
+            return x if condition else y
+        case Function.POWER, (x, Constant(exponent)):
+            return _power(x, exponent)
+    return Apply(function, operands)
+
+
+def total(terms: Iterable[Expr]) -> Expr:
+    result: Expr = ZERO
+    for term in terms:
+        result = folded(Function.ADD, result, term)
+    return result
+
+
+def _power(x: Expr, exponent: float) -> Expr:
+    if exponent == 0:
+        return ONE
+    if exponent in (-0.5, -1, -2):
+        return 1 / power(x, -exponent)
+    if exponent in (3, 4):
+        return x * x * power(x, exponent - 2)
+    return power(x, exponent)
+
+
+def in_order(expression: Expr) -> list[Expr]:
+    """Each distinct node once, after its operands."""
+    done: dict[Expr, None] = {}
+    waiting = [expression]
+    while waiting:
+        node = waiting[-1]
+        operands = node.operands if isinstance(node, Apply) else ()
+        if missing := [each for each in operands if each not in done]:
+            waiting += reversed(missing)
+        else:
+            done[waiting.pop()] = None
+    return list(done)
