@@ -15,7 +15,7 @@ def _heads(sequence, heads):
     return replace(sequence, shape=(samples, heads, length, width // heads), strides=strides)
 
 
-def _packed(name, sizes, dtype):
+def packed(name, sizes, dtype):
     samples, heads, length, _, width, _ = sizes
     whole = Tensor.new(name, (samples, length, 3 * heads * width), dtype)
     return [_heads(whole.narrow(2, k * heads * width, heads * width), heads) for k in range(3)]
@@ -64,7 +64,7 @@ def attention_case(
 def attention_cases():
     case = attention_case
     yield case("one-of-each", (1, 1, 1, 1, 1, 1))
-    yield case("packed-causal", (2, 3, 37, 37, 8, 8), _packed, causal=True)
+    yield case("packed-causal", (2, 3, 37, 37, 8, 8), packed, causal=True)
     yield case("cross", (2, 2, 5, 41, 35, 19))
     yield case("causal-with-more-keys", (1, 2, 3, 40, 4, 33), causal=True)
     yield case("causal-with-more-queries", (1, 2, 35, 6, 4, 5), causal=True)
@@ -72,7 +72,7 @@ def attention_cases():
     yield case("learned-bias", (2, 2, 34, 39, 3, 3), bias=(1, 2, 34, 39), learns=True, causal=True)
     yield case("dropout", (2, 2, 5, 19, 6, 6), bias=(2, 1, 5, 19), dropout_ratio=0.25)
     yield case(
-        "joined-dropout", (1, 3, 35, 35, 4, 4), _packed, causal=True, dropout_ratio=0.5, joined=True
+        "joined-dropout", (1, 3, 35, 35, 4, 4), packed, causal=True, dropout_ratio=0.5, joined=True
     )
 
 
@@ -82,7 +82,7 @@ def bfloat16_attention_cases():
     def case(name, *arguments, **options):
         return attention_case(name, *arguments, dtype=Dtype.BFLOAT16, **options)
 
-    yield case("fused-packed-causal", (2, 3, 37, 37, 16, 16), _packed, causal=True)
+    yield case("fused-packed-causal", (2, 3, 37, 37, 16, 16), packed, causal=True)
     yield case("fused-key-padding", (3, 2, 7, 18, 8, 24), bias=(3, 1, 1, 18))
     yield case("fused-dropout", (2, 2, 9, 16, 8, 8), causal=True, dropout_ratio=0.25, joined=True)
     yield case("odd-width", (2, 2, 9, 11, 12, 12), causal=True, dropout_ratio=0.25)

@@ -305,6 +305,11 @@ def transformer_cases():
     """The layers of newer nets, which neither Caffe nor Caffe2 has."""
     tokens, image = (2, 3, 5), (2, 6, 3, 2)
     return [
+        case("Attention", (2, 3, 12), num_heads=2, causal=True),
+        case("Attention", (2, 3, 4), (2, 5, 4), (2, 5, 6), num_heads=2, scale=0.3),
+        case("Attention", (2, 3, 6), labels(2, 2, 3, 3), mask="keep", causal=True),
+        case("Attention", (2, 3, 6), labels(2, 2, 3), mask="ignore", dropout_ratio=0.3),
+        case("Attention", *[(2, 2, 3, 2)] * 3, (2, 1, 3), mask="additive"),
         case("LayerNorm", tokens),
         case("LayerNorm", tokens, axis=1, bias_term=False, eps=0.1),
         case("LayerNorm", (5,), affine=False),

@@ -7,6 +7,7 @@ from grouphead.ir.expressions import Constant, maximum, where
 from grouphead.ir.ops import LoopWithEpilogue, PooledMap, UnpooledLoop
 from grouphead.ir.tensors import Dtype
 from tests.backends.cases import CASES
+from tests.backends.cases_attention import bfloat16_attention_cases
 from tests.backends.cases_dense import image, shifted, special, tensor
 from tests.backends.cases_image import pooling_cases
 from tests.backends.harness import Case, fixed, normal
@@ -186,4 +187,5 @@ GPU_CASES = (
     *_masks(),
     *_fused_poolings(),
     *_products(),
+    *(replace(case, name=f"Attention-{case.name}") for case in bfloat16_attention_cases()),
 )

@@ -1,10 +1,13 @@
 """The back end's own planning code, run on the real cuDNN against the profile of an H100."""
 
+import ctypes
 import functools
 import json
 import math
+import multiprocessing
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -72,6 +75,37 @@ def load_for_the_profile():
     card = cudnn.create_device_properties(H100)
     pygraph = functools.partial(cudnn.pygraph, device_property=card)
     return SimpleNamespace(**vars(cudnn) | {"pygraph": pygraph})
+
+
+# cuDNN compiles attention's kernels with NVRTC, and then hands them to the driver. This one takes
+# them, and does nothing.
+_MADE = ("LibraryLoadData", "LibraryGetKernel")
+_DRIVER = "".join(
+    f'extern "C" int cu{name}(void** made) {{ {"*made = made;" * (name in _MADE)} return 0; }}\n'
+    for name in """
+        GetErrorName GetErrorString CtxGetCurrent CtxGetLimit CtxPopCurrent CtxPushCurrent
+        StreamGetCtx DriverGetVersion LinkCreate LinkAddData LinkComplete LinkDestroy LaunchKernel
+        LaunchKernelEx LaunchCooperativeKernel DeviceGetCount DeviceGet LibraryLoadData
+        LibraryLoadFromFile LibraryGetKernel LibraryUnload KernelSetAttribute KernelGetAttribute
+        OccupancyMaxPotentialClusterSize
+    """.split()  # noqa: SIM905
+)
+
+
+def plan_attention(problems):
+    """Each problem's bytes of workspace, or None. A library stays loaded, so this takes a child."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+        return child.submit(_plan_attention, problems).result()
+
+
+def _plan_attention(problems):
+    cudnn = load_for_the_profile()
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        ctypes.CDLL(build(_DRIVER, ["-Wl,-soname,libcuda.so.1"]))
+    plans = [cudnn_plans.build_attention_plan(cudnn, 0, 90, each) for each in problems]
+    return [plan and plan.workspace_bytes for plan in plans]
 
 
 @pytest.fixture(scope="module")

@@ -55,8 +55,7 @@ def _dropout(op: ops.AttentionOp, memory: Buffers) -> HostArray | float:
     """The factor of each weight."""
     if not op.random_key:
         return 1
-    noise, key = Tensor.new("noise", op.scores_shape), op.random_key.storage
-    numbers = np.empty(noise.size, memory[op.query.storage].dtype)
-    bind_uniform(op.noise(noise), {noise.storage: numbers, key: memory[key]})()
-    kept = numbers.reshape(noise.shape) >= op.dropout_ratio
-    return np.multiply(kept, 1 / (1 - op.dropout_ratio), dtype=numbers.dtype)
+    mask, key = Tensor.new("kept", op.scores_shape), op.random_key.storage
+    kept = np.empty(mask.size, memory[op.query.storage].dtype)
+    bind_uniform(op.draw_kept(mask), {mask.storage: kept, key: memory[key]})()
+    return kept.reshape(mask.shape) * (1 / (1 - op.dropout_ratio))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from grouphead.compiler.shapes import infer
 from grouphead.deployment.models import FrozenNet, refuse_layers
-from grouphead.deployment.onnx import elements, images, recurrence, shapes
+from grouphead.deployment.onnx import attention, elements, images, recurrence, shapes
 from grouphead.deployment.onnx.builder import (
     Builder,
     Converter,
@@ -24,6 +24,7 @@ from grouphead.ir.wiring import Value
 from grouphead.layers.registry import find_type
 
 CONVERTERS: Mapping[str, Converter] = {
+    **attention.CONVERTERS,
     **elements.CONVERTERS,
     **images.CONVERTERS,
     **recurrence.CONVERTERS,

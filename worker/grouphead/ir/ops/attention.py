@@ -17,8 +17,8 @@ class AttentionOp(Op):
     but the last. All these, and their gradients, have any strides but the last, which is 1.
 
     With `causal`, query t sees keys 0 to t. A query whose scores are all minus infinity gives every
-    key a weight of zero. Dropout zeroes the weights for which `noise` draws less than
-    `dropout_ratio`, and scales up the rest.
+    key a weight of zero. With a `random_key`, dropout scales up the weights that `draw_kept` marks,
+    and zeroes the rest.
 
     `notes` is (N, heads, T, 1). What forward leaves there for backward is up to the back end.
     `heads` names the fields that are all bfloat16 or all not. The others are float32.
@@ -43,10 +43,10 @@ class AttentionOp(Op):
     def scores_shape(self) -> Shape:
         return (*self.query.shape[:3], self.key.shape[2])
 
-    def noise(self, out: Tensor) -> Uniform:
-        """The draw that dropout follows. `out` has the scores' shape."""
+    def draw_kept(self, out: Tensor) -> Uniform:
+        """Marks the weights that dropout keeps. `out` has the scores' shape."""
         assert self.random_key is not None
-        return Uniform(out, self.random_key, self.stream, self.joined)
+        return Uniform(out, self.random_key, self.stream, self.joined, self.dropout_ratio)
 
     def takes_view(self, name: str, tensor: Tensor) -> bool:
         return name in self.heads and (tensor.strides[-1] == 1 or tensor.shape[-1] == 1)

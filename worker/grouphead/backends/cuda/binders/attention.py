@@ -47,13 +47,13 @@ class _Softmax:
     """A kernel of attention.cu. Backward's also has `dweights` and `dproduct`."""
 
     scores: Tensor
-    noise: Tensor | None
+    kept: Tensor | None
     weights: Tensor
     gradients: tuple[Tensor, ...] = ()
 
     @property
     def tensors(self) -> Sequence[Tensor]:
-        return [*filter(None, (self.scores, self.noise, self.weights)), *self.gradients]
+        return [*filter(None, (self.scores, self.kept, self.weights)), *self.gradients]
 
 
 _Step = ops.Map | ops.MatMul | ops.Uniform | _Softmax | _Fused
@@ -135,10 +135,10 @@ def _fused(gpu: Gpu, op: ops.AttentionOp) -> list[_Step] | None:
             before.append(ops.Map(operands["dout"], where(has_no_key, 0, op.dout)))
         else:
             after.append(ops.Map(op.out, where(has_no_key, 0, op.out)))
-    if op.random_key:
-        noise, share = Tensor.new("noise", op.scores_shape), 1 - op.dropout_ratio
-        operands["kept"] = Tensor.new("kept", noise.shape, Dtype.BFLOAT16)
-        before += [op.noise(noise), ops.Map(operands["kept"], noise >= op.dropout_ratio)]
+    if kept := _kept(op):
+        operands["kept"] = Tensor.new("kept, bfloat16", kept.shape, Dtype.BFLOAT16)
+        before += [op.draw_kept(kept), ops.Map(operands["kept"], kept)]
+        share = 1 - op.dropout_ratio
         factors = {"gain": 1 / share} | ({"share": share} if "dout" in operands else {})
         for name, factor in factors.items():
             operands[name] = Tensor.new(name, (1, 1, 1, 1))
@@ -157,23 +157,27 @@ def _suits_cudnn(heads: Tensor) -> bool:
 
 def _forward_products(op: ops.AttentionOp) -> Iterator[_Step]:
     scores, weights = _scores(op, "scores")
-    noise = Tensor.new("noise", op.scores_shape) if op.random_key else None
-    yield from [op.noise(noise)] if noise else []
+    if kept := _kept(op):
+        yield op.draw_kept(kept)
     yield ops.MatMul(scores, op.query, transposed(op.key))
-    yield _Softmax(scores, noise, weights)
+    yield _Softmax(scores, kept, weights)
     yield ops.MatMul(op.out, weights, op.value)
 
 
 def _backward_products(op: ops.AttentionBackward) -> Iterator[_Step]:
     (scores, weights), (dweights, dproduct) = _scores(op, "scores"), _scores(op, "dweights")
-    noise = Tensor.new("noise", op.scores_shape) if op.random_key else None
-    yield from [op.noise(noise)] if noise else []
+    if kept := _kept(op):
+        yield op.draw_kept(kept)
     yield ops.MatMul(scores, op.query, transposed(op.key))
     yield ops.MatMul(dweights, op.dout, transposed(op.value))
-    yield _Softmax(scores, noise, weights, (dweights, dproduct))
+    yield _Softmax(scores, kept, weights, (dweights, dproduct))
     yield ops.MatMul(op.dvalue, transposed(weights), op.dout)
     yield ops.MatMul(op.dquery, dproduct, op.key)
     yield ops.MatMul(op.dkey, transposed(dproduct), op.query)
+
+
+def _kept(op: ops.AttentionOp) -> Tensor | None:
+    return Tensor.new("kept", op.scores_shape, Dtype.UINT8) if op.random_key else None
 
 
 def _scores(op: ops.AttentionOp, name: str) -> tuple[Tensor, Tensor]:
@@ -189,11 +193,12 @@ def _bind_softmax(gpu: Gpu, op: ops.AttentionOp, step: _Softmax, memory: Buffers
     rows = int(element_count(step.scores.size)) // keys
     teams = ThreadTeams.plan(rows, keys, adjacent=True)
     strides = expanded(op.bias, op.scores_shape).strides[:3] if op.bias else (0, 0, 0)
-    flags = (op.bias is not None, op.causal, step.noise is not None)
+    flags = (op.bias is not None, op.causal, step.kept is not None)
     arguments = [
         # A kernel never touches the array that stands in for a missing one.
-        *(locate(each or step.scores, memory) for each in (step.scores, op.bias, step.noise)),
-        *map(np.float32, (op.scale, op.dropout_ratio)),
+        *(locate(each or step.scores, memory) for each in (step.scores, op.bias)),
+        locate(step.kept or step.scores, memory).view(np.uint8),
+        *map(np.float32, (op.scale, 1 / (1 - op.dropout_ratio))),
         structure((rows, heads, queries, keys, *strides, *flags)),
         structure(teams),
         *(locate(each, memory) for each in (step.weights, *step.gradients)),

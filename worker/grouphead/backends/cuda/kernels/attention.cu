@@ -10,20 +10,21 @@ struct Layout {
 
 // One row's softmax. The whole block must construct it.
 struct Row {
-    const float *scores, *bias, *noise;
-    float scale, ratio, largest, share;
+    const float *scores, *bias;
+    const byte* kept;
+    float scale, gain, largest, share;
     unsigned start, first, seen;
 
-    __device__ Row(const float* all_scores, const float* all_bias, const float* all_noise,
-                   float scale, float ratio, const Layout& layout, ThreadTeams teams)
-        : scale(scale), ratio(ratio) {
+    __device__ Row(const float* all_scores, const float* all_bias, const byte* all_kept,
+                   float scale, float gain, const Layout& layout, ThreadTeams teams)
+        : scale(scale), gain(gain) {
         unsigned row = teams.result(), query = row % layout.queries, head = row / layout.queries;
         start = row * layout.keys;
         // A spare team has no keys, but still meets the block's barriers.
         first = row < layout.rows ? teams.member() : layout.keys;
         seen = layout.causal && query < layout.keys ? query + 1 : layout.keys;
         scores = all_scores + start;
-        noise = layout.drops ? all_noise + start : nullptr;
+        kept = layout.drops ? all_kept + start : nullptr;
         unsigned offset = head / layout.heads * layout.bias_strides[0] +
                           head % layout.heads * layout.bias_strides[1] +
                           query * layout.bias_strides[2];
@@ -53,25 +54,23 @@ struct Row {
         return key < seen ? expf(score(key) - largest) * share : 0;
     }
 
-    __device__ float dropout(unsigned key) const {
-        return !noise ? 1 : noise[key] >= ratio ? 1 / (1 - ratio) : 0;
-    }
+    __device__ float dropout(unsigned key) const { return !kept || kept[key] ? gain : 0; }
 };
 
-KERNEL attention_weights(const float* scores, const float* bias, const float* noise, float scale,
-                         float ratio, Layout layout, ThreadTeams teams, REAL* weights) {
-    Row row(scores, bias, noise, scale, ratio, layout, teams);
+KERNEL attention_weights(const float* scores, const float* bias, const byte* kept, float scale,
+                         float gain, Layout layout, ThreadTeams teams, REAL* weights) {
+    Row row(scores, bias, kept, scale, gain, layout, teams);
     for (unsigned key = row.first; key < layout.keys; key += teams.size) {
         weights[row.start + key] = row.weight(key) * row.dropout(key);
     }
 }
 
 // Gives the weights again, and the gradient of the product of the queries and the keys.
-KERNEL attention_gradients(const float* scores, const float* bias, const float* noise, float scale,
-                           float ratio, Layout layout, ThreadTeams teams, REAL* weights,
+KERNEL attention_gradients(const float* scores, const float* bias, const byte* kept, float scale,
+                           float gain, Layout layout, ThreadTeams teams, REAL* weights,
                            const float* dweights, REAL* dproduct, float* dscores,
                            unsigned has_dscores) {
-    Row row(scores, bias, noise, scale, ratio, layout, teams);
+    Row row(scores, bias, kept, scale, gain, layout, teams);
     float overlap = 0;
     for (unsigned key = row.first; key < row.seen; key += teams.size) {
         overlap += row.weight(key) * row.dropout(key) * dweights[row.start + key];
