@@ -69,7 +69,10 @@ def declarations(function):
     except ValueError:
         holder = function.__init__ if "pybind11" in str(type(function)) else function
         line = re.search(r"^(?:1\. )?[\w.]+\((?!\*args)(.*?)\)(?: ->|$)", holder.__doc__, re.M)
-        return re.sub(r"<[^>]*>|\([^)]*\)|\[[^]]*\]", "", line[1]).split(",")
+        text, found = line[1], True
+        while found:
+            text, found = re.subn(r"<[^<>]*>|\([^()]*\)|\[[^][]*\]", "", text)
+        return text.split(",")
 
 
 def disagreement(stand_in, real):

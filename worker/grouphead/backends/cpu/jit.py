@@ -6,7 +6,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from grouphead.backends.base import HostArray, Launch
+import numpy as np
+
+from grouphead.backends.base import HostArray, Launch, aligned_zeros
 
 _Function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
@@ -37,16 +39,28 @@ def _llvm() -> Any:
     return binding
 
 
+def has_wide_vectors() -> bool:
+    """Whether a register holds 16 numbers."""
+    return bool(_llvm().get_host_cpu_features().get("avx512f"))
+
+
 class OpenMpPool:
     """The OpenMP runtime to which `library` is linked. A second pool would fight it for cores."""
 
     def __init__(self, library: ctypes.CDLL | None) -> None:
         self._parallel: Any = getattr(library, "GOMP_parallel", None)
         self.count = 1
+        self._scratch = np.empty(0, np.float32)
         if library and self._parallel:
             self._parallel.restype = None
             self._parallel.argtypes = [_Function, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
             self.count = library.omp_get_max_threads()
+
+    def scratch(self, size: int) -> HostArray:
+        """Memory that all launches share, one at a time. It at least doubles when it grows."""
+        if self._scratch.size < size:
+            self._scratch = aligned_zeros(max(size, 2 * self._scratch.size), self._scratch.dtype)
+        return self._scratch
 
     def bind(self, kernel: Callable[[Any], None], arguments: HostArray, shared: bool) -> Launch:
         """A call of the kernel by this thread, or if `shared` by each."""
