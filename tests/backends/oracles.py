@@ -65,7 +65,7 @@ def _reduce(op, read):
     total = _evaluate(op.expression, read)
     for axis, length in enumerate(op.out.shape or (1,) * total.ndim):
         if length == 1:
-            total = total.sum(axis, keepdims=True)
+            total = (np.max if op.maximum else np.sum)(total, axis, keepdims=True)
     return {op.out: total.reshape(op.out.shape) + (read(op.out) if op.accumulate else 0)}
 
 

@@ -155,6 +155,15 @@ class Listing:
         writers = (self._writers[self.memory_of(tensor)] for tensor in tensors)
         return any(bisect_right(each, after) < bisect_right(each, until) for each in writers)
 
+    def depend(self, first: Op, second: Op) -> bool:
+        """Whether one of the ops writes what the other touches, so that their order matters."""
+
+        def overwrites(writer: Op, other: Op) -> bool:
+            written = set(map(self.memory_of, writer.writes()))
+            return any(self.memory_of(tensor) in written for _, tensor in other.operands())
+
+        return overwrites(first, second) or overwrites(second, first)
+
     def change_inputs(self, index: int, op: Op) -> None:
         """Puts in an op that has the same outputs."""
         self.forget_reads(index)

@@ -46,8 +46,8 @@ def frame_of(members: Sequence[Map | Reduce]) -> LoopFrame | None:
     size = math.prod(shape)
     for op in members:
         has_position = any(isinstance(leaf, Position) for leaf in leaves(op.expression))
-        sums_nothing = isinstance(op, Reduce) and op.out.size == size
-        if has_position or sums_nothing or extent(op) != shape:
+        is_no_sum = isinstance(op, Reduce) and (op.maximum or op.out.size == size)
+        if has_position or is_no_sum or extent(op) != shape:
             return None
     tensors = {tensor for op in members for _, tensor in op.operands()}
     layouts = distinct([_long_axes(tensor) for tensor in tensors if tensor.size == size])

@@ -42,6 +42,8 @@ def prepare_loop(
 ) -> Callable[[Buffers], Launch]:
     """Does all that needs no address. The members have one extent, and any strides."""
     shape, body = extent(members[0]), _Body(members)
+    if any(op.maximum for op in body.reductions):
+        raise UnsupportedError("only loops over rows take maxima")
     size = math.prod(shape)
     if size * max(1, body.cost // 4) < fewest:
         raise UnsupportedError("there is little to do")

@@ -33,6 +33,9 @@ def bind_reduce(op: ops.Reduce, memory: Buffers) -> Launch:
     axes = tuple(axis for axis in range(len(shape)) if not out.ndim or out.shape[axis] == 1)
     terms = _compile(op.expression, memory, out.dtype)
 
+    if op.maximum:
+        return lambda: np.copyto(out, np.max(terms(), axis=axes).reshape(out.shape))
+
     def launch() -> None:
         # NumPy sums pairwise along one axis only, so a float32 total would drift over the others.
         total = np.sum(terms(), axis=axes, dtype=np.float64).reshape(out.shape)

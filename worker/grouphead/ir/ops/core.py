@@ -77,12 +77,15 @@ class Reduce(Op):
 
     `out` has the expression's rank, or none. Tensors have any strides. With `accumulate` the sum is
     added to `out`. The result is the same on every run: no atomics.
+
+    With `maximum` it takes the largest term instead, or NaN if one is NaN, and does not accumulate.
     """
 
     outputs = ("out",)
     out: Tensor
     expression: Expr
     accumulate: bool = False
+    maximum: bool = False
 
 
 @dataclass(frozen=True)
