@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from grouphead.compiler.graph import Node
 from grouphead.compiler.lowering import LoweringContext, lower
 from grouphead.compiler.passes.accumulation import accumulate_gradients
+from grouphead.compiler.passes.attention_fusion import fuse_attention
 from grouphead.compiler.passes.canonical import (
     decompose_normalization,
     drop_empty,
@@ -58,7 +59,7 @@ def compile_program(
 ) -> Program:
     program = drop_empty(lower(nodes, incoming, plan))
     if passes.fuse:
-        program = separate_versions(decompose_normalization(program))
+        program = fuse_attention(separate_versions(decompose_normalization(program)))
         program = fuse_convolutions(inline_maps(program), folds_once=passes.constants)
     if passes.post_ops:
         program = fuse_post_ops(program)

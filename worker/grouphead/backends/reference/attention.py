@@ -41,7 +41,7 @@ def _bind_weights(op: ops.AttentionOp, memory: Buffers) -> Callable[[], HostArra
     def weights() -> HostArray:
         scores = query @ key.mT * op.scale + bias
         if op.causal:
-            scores[..., np.tri(*op.scores_shape[2:]) == 0] = -np.inf
+            scores[..., np.tri(query.shape[2], key.shape[2]) == 0] = -np.inf
         largest = scores.max(axis=3, keepdims=True)
         powers: HostArray = np.exp(scores - np.where(largest == -np.inf, 0, largest))
         # The sum is at least 1, unless every key is masked.
