@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from grouphead.backends.base import view
-from grouphead.backends.cpu import jit, loops, tiling
+from grouphead.backends.cpu import codegen, jit, loops, tiling
 from grouphead.ir.expressions import Position
 from grouphead.ir.ops import Map, Reduce
 from grouphead.ir.tensors import Storage, Tensor
@@ -42,13 +42,14 @@ def test_any_views_give_what_numpy_does_and_nothing_else_changes(monkeypatch, se
     monkeypatch.setattr(loops, "_WORK_PER_THREAD", 64)
     rng = np.random.default_rng(seed)
     if seed % 2:
-        monkeypatch.setattr(tiling, "_ELEMENTS_PER_BLOCK", 32)
-        monkeypatch.setattr(tiling, "_LONGEST_ROW", 32)
+        for module in (codegen, tiling):
+            monkeypatch.setattr(module, "MOST_TERMS", 2)
+        monkeypatch.setattr(loops, "_kernel", loops._kernel.__wrapped__)
     shape = tuple(map(int, rng.choice([1, 2, 5, 16, 19, 35], rng.integers(1, 5))))
     order = rng.permutation(len(shape))
     x, y = (random_view(rng, shape, order) for _ in range(2))
     gate, position, *sums = (random_view(rng, shape, order, 0.5) for _ in range(2 + seed % 3))
-    members = [Map(y, x * gate + y), Map(x, y - Position(position.shape) * 2)]
+    members = [Map(y, x * (gate - 1) + y), Map(x, y - Position(position.shape) * 2)]
     members += [Reduce(out, y * gate, accumulate=bool(k)) for k, out in enumerate(sums)]
     tensors = (x, y, gate, *sums)
     memory = {t.storage: rng.integers(-2, 3, t.storage.size).astype(np.float32) for t in tensors}
@@ -57,7 +58,7 @@ def test_any_views_give_what_numpy_does_and_nothing_else_changes(monkeypatch, se
 
     xs, ys, gates, *totals = (view(tensor, expected) for tensor in tensors)
     for _ in range(2):
-        ys += xs * gates
+        ys += xs * (gates - 1)
         xs[...] = ys - np.arange(position.size).reshape(position.shape) * 2
         for k, total in enumerate(totals):
             axes = tuple(np.flatnonzero(np.equal(total.shape, 1)))

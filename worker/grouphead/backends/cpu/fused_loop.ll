@@ -1,11 +1,12 @@
 ; One pass over some axes, 16 numbers at a time. codegen.py fills in the placeholders.
 ;
-; The work comes in units, each of which is some rounds of the innermost loop. A unit keeps its sums,
-; and the values that all its rounds share, in registers. A line is the units along the first of the
-; other axes. Threads claim parts, which are runs of units; each part has float64 sums of its own.
+; A unit is some rounds of the innermost loop, and a line is some units along the next axis. What a
+; unit's rounds share, or add up, stays in registers. What a line's units share, or add up, has a
+; column on the stack for each round. Threads claim parts, which are runs of units; each part has
+; float64 sums of its own.
 ;
-; Counters say where a round is. Each has a start, and a step for each axis. Counter 0 counts along
-; the axis of the lanes, counter 1 counts rounds, and the others are offsets into operands.
+; Counters say where a round is. Each starts at 0, and has a step for each axis. Counter 0 counts
+; along the axis of the lanes, counter 1 counts rounds, and the others are offsets into operands.
 
 declare <16 x float> @llvm.masked.load.v16f32.p0(ptr, i32, <16 x i1>, <16 x float>)
 declare void @llvm.masked.store.v16f32.p0(<16 x float>, ptr, i32, <16 x i1>)
@@ -17,7 +18,7 @@ declare void @llvm.prefetch.p0(ptr, i32, i32, i32)
 
 define void @fused_loop(ptr %arguments) nounwind {
 entry:
-  ; Gives the sizes, the operands, each counter's start and first two steps, and the table of %axes.
+  ; Gives the sizes, the operands, each counter's first steps, and the table of %axes.
 $arguments
   %line.length = load i64, ptr %axes
   br label %claim
@@ -36,10 +37,11 @@ begin:
   br label %line
 
 line:
-  %line.first = phi i64 [%first, %begin], [%line.last, %line.end]
+  %line.first = phi i64 [%first, %begin], [%line.last, %line.done]
   %line.skipped = urem i64 %line.first, %line.length
   %line.left = sub i64 %line.length, %line.skipped
-  %line.limit = add i64 %line.first, %line.left
+  %line.units = call i64 @llvm.umin.i64(i64 %line.left, i64 $most_terms)
+  %line.limit = add i64 %line.first, %line.units
   %line.last = call i64 @llvm.umin.i64(i64 %line.limit, i64 %last)
   br label %axis
 
@@ -52,31 +54,31 @@ $axis_counters
   %axis.rest.next = udiv i64 %axis.rest, %axis.length
 $axis_steps
   %axis.goes = icmp ne i64 %axis.rest.next, 0
-  br i1 %axis.goes, label %axis, label %unit
+  br i1 %axis.goes, label %axis, label %line.begin
+
+line.begin:
+$line_values
+  br label %line.ready
+
+line.ready:
+  br label %unit
 
 unit:
-  %unit.number = phi i64 [%line.first, %axis], [%unit.number.next, %unit.end]
+  %unit.number = phi i64 [%line.first, %line.ready], [%unit.number.next, %unit.end]
 $unit_counters
-  %rounds.left = sub i64 %rounds, %unit.at1
-  %unit.rounds = call i64 @llvm.umin.i64(i64 %rounds.left, i64 %block)
-$unit_values
-  br label %round
-
-round:
-  %round.left = phi i64 [%unit.rounds, %unit.loaded], [%round.left.next, %round.stored]
-$round_counters
-$round_values
-  %round.left.next = sub i64 %round.left, 1
-  %round.goes = icmp ne i64 %round.left.next, 0
-  br i1 %round.goes, label %round, label %unit.end
+$unit_body
+  br label %unit.end
 
 unit.end:
-$unit_end
   %unit.number.next = add i64 %unit.number, 1
   %unit.goes = icmp ult i64 %unit.number.next, %line.last
   br i1 %unit.goes, label %unit, label %line.end
 
 line.end:
+$line_end
+  br label %line.done
+
+line.done:
   %line.goes = icmp ult i64 %line.last, %last
   br i1 %line.goes, label %line, label %claim
 

@@ -1,8 +1,8 @@
 """The order in which a generated loop visits its elements, as the numbers of fused_loop.ll.
 
-A vector's lanes lie along the axis where most of the data is contiguous. The rounds of a unit go on
-along that axis too, or else down a block of rows, so that each column's values and sums can stay in
-registers.
+A vector's lanes lie along the axis where most of the data is contiguous. A unit's rounds go on
+along that axis, which reads memory in order, and a line's units are then rows. Where a row is only
+one vector long, or the loop transposes, the rounds go down the rows instead.
 """
 
 import math
@@ -10,21 +10,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from grouphead.backends.axes import StridedAxis, count, in_memory_order, long_axes
-from grouphead.backends.cpu.codegen import Access
+from grouphead.backends.cpu.codegen import MOST_TERMS, Access, Varies
 from grouphead.backends.cpu.library import UnsupportedError
 from grouphead.backends.cpu.vectors import LANES
 from grouphead.ir.expressions import Shaped
 from grouphead.ir.shapes import Shape
 from grouphead.ir.tensors import Tensor
-
-_ELEMENTS_PER_BLOCK = 1 << 11
-"""The units of a block stay in the first-level cache, and their float32 sums stay short."""
-
-_FEWEST_ROWS = 8
-_LONGEST_ROW = 1 << 12
-"""Longer rows are far enough apart for the hardware to follow each as a stream."""
-
-_ELEMENTS_AHEAD = 512
 
 
 class SumLayout(NamedTuple):
@@ -34,17 +25,6 @@ class SumLayout(NamedTuple):
     shape: Shape
     strides: Shape
     out_strides: Shape
-
-
-class _Counter(NamedTuple):
-    """A start, and the steps: to the next lane, vector and row, and along the other axes."""
-
-    start: int
-    lane: int
-    piece: int
-    row: int
-    others: Shape
-    purpose: str = "offset"
 
 
 class Tiling:
@@ -60,58 +40,39 @@ class Tiling:
         axes = in_memory_order(long_axes(shape, operands), leader) or [unit_axis]
         lanes = max(axes, key=lambda axis: _contiguous(axis, weights))
         axes.remove(lanes)
-        rows = _rows(lanes, axes, weights, sums)
-        if rows in axes:
-            axes.remove(rows)
         positions = [math.prod(x.shape) for x in operands if not isinstance(x, Tensor)]
         if max([*positions, *(abs(stride) * LANES for stride in lanes.strides)]) >= 1 << 31:
             raise UnsupportedError("positions, and offsets within a vector, have 32 bits")
-
-        self.lanes, pieces = lanes.length, -(-lanes.length // LANES)
-        self.rounds = rows.length if rows else pieces
-        self.block = _ELEMENTS_PER_BLOCK // LANES
-        if rows:
-            fewest = LANES if _is_across(rows, weights) else _FEWEST_ROWS
-            self.block = max(_ELEMENTS_PER_BLOCK // lanes.length, fewest)
-
+        rows, downwards = _rows(lanes, axes, weights, sums)
+        if rows in axes:
+            axes.remove(rows)
+        axes = [lanes, rows or unit_axis, *axes]
+        strides = list(zip(*(axis.strides for axis in axes), strict=True))
         self.width = 0
         self.sum_layouts: list[SumLayout] = []
-        strides = list(
-            zip(*(axis.strides for axis in (lanes, rows or unit_axis, *axes)), strict=True)
-        )
         for n in sums:
-            strides[n] = self._lay_out_sum([lanes.length, 1, *(x.length for x in axes)], strides[n])
+            strides[n] = self._lay_out_sum([axis.length for axis in axes], strides[n])
 
-        others = (0,) * len(axes)
-        counters = {
-            _Counter(0, 1, LANES, 0, others, "lanes"): 0,
-            _Counter(0, 0, 0 if rows else 1, 1, others, "rounds"): 1,
-        }
-        self.accesses: list[Access] = []
-        for n, (lane, row, *further) in enumerate(strides):
-            counter = _Counter(0, lane, lane * LANES, row, tuple(further))
-            moves = bool(row if rows else lane)
-            number, ahead = counters.setdefault(counter, len(counters)), None
-            if moves and lane == 1 and weights[n]:
-                ahead = counters.setdefault(self._ahead(counter, bool(rows)), len(counters))
-            kind = "same" if lane == 0 else "adjacent" if lane == 1 else "apart"
-            self.accesses.append(Access(kind, moves, number, ahead))
-        self.counters = len(counters)
-
-        starts, lane_steps, piece_steps, row_steps, further_steps, _ = zip(*counters, strict=True)
-        round_steps = row_steps if rows else piece_steps
-        outer = [
-            StridedAxis(pieces if rows else 1, piece_steps),
-            StridedAxis(-(-self.rounds // self.block), tuple(self.block * s for s in round_steps)),
-            *(
-                StridedAxis(axis.length, steps)
-                for axis, steps in zip(axes, zip(*further_steps, strict=True), strict=True)
-            ),
+        # Operands that lie alike share a counter.
+        offsets = {each: k for k, each in enumerate(dict.fromkeys(strides), 2)}
+        self.counters = 2 + len(offsets)
+        self.accesses = [_access(each, offsets[each], rows, downwards) for each in strides]
+        lane_steps, row_steps, *other_steps = zip(*offsets, strict=True)
+        along = StridedAxis(
+            -(-lanes.length // LANES), (LANES, int(not downwards), *(LANES * s for s in lane_steps))
+        )
+        down = StridedAxis(axes[1].length, (0, int(downwards), *row_steps))
+        inner, middle = (down, along) if downwards else (along, down)
+        blocks = StridedAxis(
+            -(-inner.length // MOST_TERMS), tuple(MOST_TERMS * s for s in inner.strides)
+        )
+        outer = [middle] * bool(rows) + [blocks] * (blocks.length > 1)
+        outer += [
+            StridedAxis(x.length, (0, 0, *s)) for x, s in zip(axes[2:], other_steps, strict=True)
         ]
-        outer = [axis for axis in outer if axis.length > 1] or outer[:1]
-        self.units = count(outer)
-        self.table = [*starts, *lane_steps, *round_steps]
-        self.table += [number for axis in outer for number in (axis.length, *axis.strides)]
+        self.lanes, self.rounds, self.units = lanes.length, inner.length, count(outer)
+        self.table = [1, 0, *lane_steps, *inner.strides]
+        self.table += [n for axis in outer or [blocks] for n in (axis.length, *axis.strides)]
 
     def _lay_out_sum(self, lengths: Sequence[int], out_strides: Shape) -> Shape:
         """The strides of a sum's totals. Whole vectors are added to them, so they are padded."""
@@ -124,14 +85,13 @@ class Tiling:
         self.width += size
         return tuple(strides)
 
-    def _ahead(self, counter: _Counter, by_rows: bool) -> _Counter:
-        """The hardware cannot foresee a walk down rows, so each unit fetches for the next block."""
-        if not by_rows or self.lanes > _LONGEST_ROW:
-            return counter._replace(start=_ELEMENTS_AHEAD // (self.block if by_rows else 1))
-        ahead = counter._replace(start=self.block * counter.row)
-        if counter.row == self.lanes:
-            return ahead._replace(piece=self.block * LANES, row=LANES)
-        return ahead
+
+def _access(strides: Shape, counter: int, rows: StridedAxis | None, downwards: bool) -> Access:
+    lane, row = strides[:2]
+    by_round = row if downwards else lane
+    by_unit = row if rows and lane and not downwards else any(strides)
+    varies = Varies(Varies.BY_ROUND * bool(by_round) | Varies.BY_UNIT * bool(by_unit))
+    return Access("same" if lane == 0 else "adjacent" if lane == 1 else "apart", varies, counter)
 
 
 def _contiguous(axis: StridedAxis, weights: Sequence[int]) -> int:
@@ -145,13 +105,14 @@ def _is_across(rows: StridedAxis, weights: Sequence[int]) -> bool:
 
 def _rows(
     lanes: StridedAxis, axes: Sequence[StridedAxis], weights: Sequence[int], sums: Sequence[int]
-) -> StridedAxis | None:
-    """The axis of a unit's rounds, if not that of the lanes. Every sum must be over it."""
+) -> tuple[StridedAxis | None, bool]:
+    """The axis that the loop follows after the lanes', and whether the rounds go down it."""
     summed = [axis for axis in axes if not any(axis.strides[n] for n in sums)]
-    rows = max(summed, key=lambda axis: _is_across(axis, weights), default=None)
-    if any(lanes.strides[n] for n in sums):
-        return rows or StridedAxis(1, (0,) * len(weights))
-    if rows is None or lanes.length <= LANES or _is_across(rows, weights):
-        return rows
-    has_columns = any(a and not b for a, b in zip(lanes.strides, rows.strides, strict=True))
-    return rows if has_columns and lanes.length <= _LONGEST_ROW else None
+    if across := [axis for axis in summed if _is_across(axis, weights)]:
+        return across[0], True
+    if summed and lanes.length <= LANES:
+        return summed[0], True
+    if column_sums := [n for n in sums if lanes.strides[n]]:
+        summed = [axis for axis in axes if not any(axis.strides[n] for n in column_sums)]
+        return summed[0] if summed else StridedAxis(1, (0,) * len(weights)), False
+    return axes[0] if axes and lanes.length <= MOST_TERMS * LANES else None, False
