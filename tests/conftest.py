@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import sys
 
 import pytest
 
@@ -18,6 +19,12 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require-gpu", action="store_true", help="fail, not skip, GPU tests where there is no GPU"
     )
+
+
+def pytest_runtest_teardown():
+    """A net must not outlive the emulated GPU that it was built on."""
+    if cache := sys.modules.get("grouphead.deployment.net_cache"):
+        cache.clear_predict_cache()
 
 
 def pytest_runtest_setup(item):

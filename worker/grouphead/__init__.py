@@ -10,6 +10,7 @@ from grouphead.errors import DeviceError, GroupheadError, InputError, LayerError
 
 if TYPE_CHECKING:
     from grouphead.deployment.exporting import export
+    from grouphead.deployment.net_cache import clear_predict_cache
     from grouphead.deployment.prediction import predict
     from grouphead.diagnostics.drawing import draw_net
     from grouphead.diagnostics.gradient_check import GradientError, check_gradients
@@ -36,6 +37,7 @@ __all__ = [
     "TrainingError",
     "check_gradients",
     "check_job",
+    "clear_predict_cache",
     "create_layer",
     "draw_net",
     "export",
@@ -52,6 +54,7 @@ _MODULES = {
     "Solver": "runs.solver",
     "check_gradients": "diagnostics.gradient_check",
     "check_job": "diagnostics.job_check",
+    "clear_predict_cache": "deployment.net_cache",
     "create_layer": "runtime.python.standalone",
     "draw_net": "diagnostics.drawing",
     "export": "deployment.exporting",

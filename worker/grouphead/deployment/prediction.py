@@ -1,9 +1,14 @@
 """Runs a model on samples, a batch at a time."""
 
 import io
+import itertools
 import logging
+import os
+import sys
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +17,13 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from grouphead.data.sources.base import Batch
+from grouphead.deployment import net_cache
 from grouphead.deployment.models import Model, SampleShapes, open_model, unwritable
 from grouphead.deployment.samples import Inputs, Samples, open_samples
 from grouphead.errors import InputError
 from grouphead.formats.atomic import publish
-from grouphead.ir.shapes import describe
-from grouphead.runtime.net import Net
+from grouphead.ir.shapes import Shape, describe
+from grouphead.runtime.net import Net, forget_passes
 from grouphead.spec.files import StrPath, expand_path
 
 _VALUES_PER_BATCH = 2**22
@@ -43,22 +49,44 @@ def predict(
     `model` is an output folder, a net file, or a Caffe2 predict net whose init net is `weights`.
     For images the result also has `files`, and `classes` if the model's have names. It is saved at
     `out` as npz. `progress` is told how many samples are done, and how many there are.
+
+    The net is kept for later calls, until its files change or `clear_predict_cache` is called.
     """
     if batch_size is not None and batch_size < 1:
         raise InputError(f"batch_size is {batch_size}; use 1 or more")
     if channel_order not in (None, "bgr", "rgb"):
         raise InputError(f'unknown channel order "{channel_order}"; use "bgr" or "rgb"')
-    opened = open_model(model, weights, blobs, shape, transform)
+    paths = [expand_path(each) for each in (model, weights) if each is not None]
+    settings = (_spelt_out(each) for each in (blobs, shape, transform))
+    key = (*map(os.path.abspath, paths), _current_folder(), device, os.getpid(), *settings)
+    load = partial(
+        net_cache.load, key, paths, partial(open_model, model, weights, blobs, shape, transform)
+    )
+    loaded = net_cache.take(key) or load()
+    opened = loaded.model
     samples = open_samples(inputs, opened, channel_order)
     if out is not None:
         opened.prepare_to_write([expand_path(out)], samples.files)
-    net, size = _build(opened, samples, device, batch_size)
+    batches = None
+    if loaded.net is not None:
+        with suppress(InputError):
+            batches = _fitted(opened, samples, batch_size, partial(_restart, loaded.net))
+        if batches is None:
+            # Untrained weights take their shapes from the samples. Otherwise this gives the error.
+            loaded = load()
+    if batches is None:
+        batches = _fitted(opened, samples, batch_size, partial(_build, loaded, device))
+    assert loaded.net is not None
     pieces: dict[str, list[NDArray[Any]]] = {name: [] for name in opened.outputs}
-    for done, results in _passes(net, opened, samples, size):
+    done = 0
+    for batch in batches:
+        results = loaded.net.forward(batch, blobs=opened.outputs)
         for name in pieces:
             pieces[name].append(results[name])
+        done += len(batch[opened.main_input])
         if progress:
             progress(done, len(samples))
+    net_cache.keep(loaded)
     results = {name: _joined(name, each, len(samples)) for name, each in pieces.items()}
     _report_nans(samples, results)
     texts = {"files": samples.names, "classes": opened.feeds[opened.main_input].classes}
@@ -68,18 +96,51 @@ def predict(
     return results
 
 
-def _build(model: Model, samples: Samples, device: str, size: int | None) -> tuple[Net, int]:
-    """The net and its batch size. Some nets have their declared one built into a Reshape."""
-    first = _first_batch(samples, 1)[model.main_input]
-    fitting = min(max(_VALUES_PER_BATCH // max(first.size, 1), 1), _MOST_SAMPLES)
-    sizes = [size] if size else [fitting, model.feeds[model.main_input].batch]
+def _spelt_out(setting: object) -> str:
+    """All of it, where `repr` would shorten an array."""
+    with np.printoptions(threshold=sys.maxsize, floatmode="unique"):
+        return repr(setting)
+
+
+def _current_folder() -> str | None:
+    """Where a prototxt's paths start, unless it has been removed."""
+    with suppress(OSError):
+        return str(Path.cwd())
+    return None
+
+
+def _build(loaded: net_cache.Loaded, device: str, shapes: Mapping[str, Shape]) -> None:
+    with net_cache.noting(loaded.notices):
+        loaded.net = loaded.model.build(shapes, device, loaded.model.outputs)
+
+
+def _restart(net: Net, shapes: Mapping[str, Shape]) -> None:
+    """Leaves the net as if it had just been built for these shapes."""
+    for name, shape in shapes.items():
+        net.blobs[name].reshape(shape)
+    net.reshape()
+    forget_passes(net)
+
+
+def _fitted(
+    model: Model, samples: Samples, size: int | None, fit: Callable[[Mapping[str, Shape]], None]
+) -> Iterator[Batch]:
+    """Batches of a size that the net takes. Some have their declared one built into a Reshape."""
+    sizes = [size or 1]
+    if size is None and len(samples) > 1:
+        values = next(samples.batches(1))[model.main_input].size
+        fitting = min(max(_VALUES_PER_BATCH // max(values, 1), 1), _MOST_SAMPLES)
+        sizes = [fitting, model.feeds[model.main_input].batch]
     errors = []
     for each in sizes:
-        shapes = {name: values.shape for name, values in _first_batch(samples, each).items()}
+        batches = samples.batches(each)
+        batch = next(batches)
         try:
-            return model.build(shapes, device, model.outputs), each
+            fit({name: values.shape for name, values in batch.items()})
+            return itertools.chain([batch], batches)
         except InputError as error:
             errors.append(error)
+    first = batch[model.main_input]
     feed = model.feeds[model.main_input]
     own = None if feed.sample is None else feed.preprocessor(feed.sample).shapes["data"]
     if errors[0].layer is None or own == first.shape[1:]:
@@ -89,17 +150,6 @@ def _build(model: Model, samples: Samples, device: str, size: int | None) -> tup
         f"the net cannot take samples of {describe(first.shape[1:])}{known}; give others, or for "
         f"images their --shape\n{errors[0]}"
     )
-
-
-def _first_batch(samples: Samples, size: int) -> Batch:
-    return next(samples.batches(size))
-
-
-def _passes(net: Net, model: Model, samples: Samples, size: int) -> Iterator[tuple[int, Batch]]:
-    done = 0
-    for batch in samples.batches(size):
-        done += len(batch[model.main_input])
-        yield done, net.forward(batch, blobs=model.outputs)
 
 
 def _joined(name: str, pieces: Sequence[NDArray[Any]], count: int) -> NDArray[Any]:

@@ -286,6 +286,11 @@ def net_over(executor: Executor, access: Access) -> Net:
     return net
 
 
+def forget_passes(net: Net) -> None:
+    with net._access():
+        net._passes.forget()
+
+
 @contextmanager
 def entered(net: Net) -> Iterator[Executor]:
     """The net's executor, for one thread and with its device current."""

@@ -42,6 +42,14 @@ class PartialPasses:
             raise InputError(explain_absence(self._executor, name))
         return self._executor.slots[value]
 
+    def forget(self) -> None:
+        """The next pass draws the first one's random numbers, and starts from no carried state."""
+        self._forwards, self._forward_stop = 0, None
+        self._batches.clear()
+        for node in self._graph.nodes:
+            if node.state:
+                self._executor.slots[node.state].data.fill(0)
+
     def reshape(self) -> None:
         self._versions.before_forward(self.span(None, None))
         self._executor.reshape()
