@@ -7,7 +7,6 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import grouphead
 from benchmarks.workloads import WORKLOADS, Workload
@@ -16,6 +15,7 @@ from grouphead.comm.base import SingleCommunicator
 from grouphead.ir import ops
 from grouphead.training.replica import Replica
 from grouphead.training.step import Stepper, plan_buckets
+from tests.backends.bound import bound_ops
 from tests.emulator import installation
 
 _WARM_UP_STEPS = 4
@@ -48,7 +48,7 @@ def count(workload: Workload, batch: int, precision: str, steps_ahead: int = 1) 
         job = workload.write(Path(folder), batch, precision=precision)
         layers = json.loads(job.with_name("layers.json").read_text())
         backend = open_backend("cuda")
-        with backend.activate(), mock.patch.object(backend, "bind", wraps=backend.bind) as bind:
+        with backend.activate(), bound_ops(backend) as bound:
             replica = Replica(grouphead.load_job(job), backend)
             stepper = Stepper(replica, SingleCommunicator())
             results = []
@@ -66,7 +66,7 @@ def count(workload: Workload, batch: int, precision: str, steps_ahead: int = 1) 
             bytes_moved=sum(_bytes_moved(*launch) for launch in machine.launches) / _STEPS,
             least_bytes=least_bytes(layers, batch, 2 if precision == "bfloat16" else 4),
             # A step is one shard, so it runs each op that was bound once.
-            library_bytes=sum(_library_bytes(call.args[0]) for call in bind.call_args_list),
+            library_bytes=sum(map(_library_bytes, bound)),
             bytes_held=machine.cards[0].used_bytes,
         )
 

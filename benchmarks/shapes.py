@@ -5,6 +5,7 @@ stand-ins for CuPy and cuDNN is left out, since that says nothing about the real
 """
 
 import argparse
+import importlib
 import json
 import statistics
 import tempfile
@@ -53,6 +54,9 @@ def _libraries_timed(device: str) -> Iterator[_Stopwatch]:
             machine = stack.enter_context(installation.installed())
             machine.dry, machine.card_bytes = True, 80 << 30
             calls = [(plans._Engines, "__init__"), (plans._Engines, "build")]
+            calls += [
+                (importlib.import_module("cupy").ndarray, name) for name in ("__getitem__", "view")
+            ]
         for owner, name in calls:
             stack.enter_context(mock.patch.object(owner, name, watch.around(getattr(owner, name))))
         yield watch

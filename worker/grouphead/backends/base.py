@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, Self, get_args
+from typing import Any, Generic, Self, TypeVar, get_args
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -17,6 +17,9 @@ from grouphead.errors import DeviceError, InputError
 from grouphead.ir.ops import FusedLoop, Load, Map, Op, Reduce
 from grouphead.ir.tensors import Storage, Tensor
 from grouphead.spec.job import Precision
+
+_Context = TypeVar("_Context")
+_Op = TypeVar("_Op")
 
 Array = Any
 """A NumPy array on a CPU and a CuPy array on a GPU. A *buffer* is a flat, contiguous one."""
@@ -56,6 +59,26 @@ def buffer_of(tensor: Tensor, memory: Buffers) -> Array:
 
 Placer = Callable[[Buffers], Launch]
 """Binds an op whose planning is done. It may be called many times, with other buffers."""
+
+
+class Staged(Generic[_Context, _Op]):
+    """Makes a binder of a function that does all but place an op, which is then done just once.
+
+    It pays for the ops that a deep net repeats. The context is the back end's own.
+    """
+
+    def __init__(self, prepare: Callable[[_Context, _Op], Placer]) -> None:
+        self.prepare = prepare
+
+    def __call__(self, context: _Context, op: _Op, memory: Buffers) -> Launch:
+        return self.prepare(context, op)(memory)
+
+
+def place_in_order(placers: Sequence[Placer]) -> Placer:
+    if len(placers) == 1:
+        return placers[0]
+    return lambda memory: in_order([place(memory) for place in placers])
+
 
 ALIGNMENT = 64
 """Buffers that are cut from a larger one start at a multiple of this many elements."""
@@ -152,7 +175,10 @@ class Backend(ABC):
         return self.binders[type(op)](op, memory)
 
     def prepare(self, op: Op) -> Placer:
-        """Does the part of `bind` that needs no buffers, once for all ops that are alike."""
+        """Does the part of `bind` that needs no buffers, once for all ops that are alike.
+
+        The launches that come of it are only run through `combine`.
+        """
         return functools.partial(self.bind, op)
 
     def planning(self, timed: bool) -> AbstractContextManager[object]:

@@ -1,8 +1,9 @@
 """From a segment's layers to their ops."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from typing import Any, Literal
 
 from grouphead.compiler.gradients import GradientPlan, LayerGradients
 from grouphead.compiler.graph import Node
@@ -11,11 +12,17 @@ from grouphead.compiler.passes.indices import MOST_PLACES, places_numbered
 from grouphead.compiler.program import RANDOM_KEY, BlobRef, LayerOps, Program
 from grouphead.compiler.shapes import infer
 from grouphead.ir.expressions import Constant
+from grouphead.ir.forms import recomputed
 from grouphead.ir.ops import Map, Op
 from grouphead.ir.shapes import Shape, describe
+from grouphead.ir.symbols import is_symbolic
 from grouphead.ir.tensors import Tensor
 from grouphead.ir.wiring import Value
-from grouphead.layers.base import DeclaredParameter, Operands
+from grouphead.layers.base import Operands
+
+_Passes = tuple[tuple[Op, ...], tuple[Op, ...]]
+_Diffs = tuple[tuple[Any, ...], ...]
+"""Of the tops, the bottoms and the parameters, or nothing for a layer that runs no backward."""
 
 
 @dataclass(frozen=True)
@@ -34,11 +41,10 @@ class LoweringContext:
 def lower(nodes: Sequence[Node], incoming: Mapping[Value, Shape], plan: LoweringContext) -> Program:
     lowering = _Lowering(plan, incoming)
     operands = {node: lowering.operands(node) for node in nodes}
-    forward = [LayerOps(node.position, lowering.forward(node, operands[node])) for node in nodes]
+    lowered = {node: lowering.passes(node, operands[node]) for node in nodes}
+    forward = [LayerOps(node.position, lowered[node][0]) for node in nodes]
     backward = [
-        LayerOps(
-            node.position, lowering.backward(node, operands[node], plan.gradients.layers[node])
-        )
+        LayerOps(node.position, lowered[node][1])
         for node in reversed(nodes)
         if node in plan.gradients.layers
     ]
@@ -57,10 +63,14 @@ class _Lowering:
         self.shapes = dict(incoming)
         self.tensors: dict[BlobRef, Tensor] = {}
         self._plan = plan
+        self._is_recording = is_symbolic(tuple(incoming.values()))
 
     def operands(self, node: Node) -> Operands:
         bottoms = [self.shapes[bottom] for bottom in node.bottoms]
-        tops, parameters = infer(node, bottoms)
+        if self._hides_lengths(node):
+            tops, parameters = recomputed(partial(_shapes, node), tuple(bottoms))
+        else:
+            tops, parameters = _shapes(node, bottoms)
         self.shapes.update(zip(node.tops, tops, strict=True))
         if node.state:
             self.shapes[node.state] = node.layer.state_shape(bottoms)
@@ -83,8 +93,27 @@ class _Lowering:
             state=self._tensor(node.state, "data") if node.state else None,
         )
 
-    def forward(self, node: Node, io: Operands) -> tuple[Op, ...]:
-        ops = tuple(node.layer.forward(io))
+    def passes(self, node: Node, io: Operands) -> _Passes:
+        wanted = self._plan.gradients.layers.get(node)
+        before, diffs, after = self._diffs(node, wanted) if wanted else ((), (), ())
+        if self._hides_lengths(node):
+            given = ((each.name, getattr(io, each.name)) for each in fields(io))
+            filled = tuple(
+                (k, tuple(v) if isinstance(v, list) else v)
+                for k, v in given
+                if not isinstance(v, dict | set)
+            )
+            forward, backward = recomputed(
+                lambda tree: _both_passes(node, Operands(**dict(tree[0])), tree[1]), (filled, diffs)
+            )
+        else:
+            forward, backward = _both_passes(node, io, diffs)
+        return self._finish_forward(node, io, forward), (*before, *backward, *after)
+
+    def _hides_lengths(self, node: Node) -> bool:
+        return self._is_recording and node.layer.needs_plain_lengths
+
+    def _finish_forward(self, node: Node, io: Operands, ops: tuple[Op, ...]) -> tuple[Op, ...]:
         if node.factor:
             ops += (Map(io.top[0], io.top[0] * self._tensor(node.factor, "data")),)
         if (places := max(map(places_numbered, ops), default=0)) > MOST_PLACES:
@@ -94,7 +123,10 @@ class _Lowering:
             )
         return ops
 
-    def backward(self, node: Node, io: Operands, wanted: LayerGradients) -> tuple[Op, ...]:
+    def _diffs(
+        self, node: Node, wanted: LayerGradients
+    ) -> tuple[Sequence[Op], _Diffs, Sequence[Op]]:
+        """Between the ops that come before the layer's backward pass, and those after it."""
         top_diffs = [self._tensor(top, "diff") for top in node.tops]
         before = [
             Map(diff, Constant(0))
@@ -115,8 +147,7 @@ class _Lowering:
             bottom_diffs.append(diff)
         uses = zip(self._plan.table.uses.get(node, ()), wanted.param_diffs, strict=True)
         param_diffs = [self._tensor(use, "diff") if learns else None for use, learns in uses]
-        io = replace(io, top_diff=top_diffs, bottom_diff=bottom_diffs, param_diff=param_diffs)
-        return (*before, *node.layer.backward(io), *after)
+        return before, (tuple(top_diffs), tuple(bottom_diffs), tuple(param_diffs)), after
 
     def _tensor(self, blob: Value | ParameterUse, part: Literal["data", "diff"]) -> Tensor:
         ref = BlobRef(blob, part)
@@ -128,15 +159,30 @@ class _Lowering:
         return self.tensors[ref]
 
 
+def _both_passes(node: Node, io: Operands, diffs: _Diffs) -> _Passes:
+    forward = tuple(node.layer.forward(io))
+    if not diffs:
+        return forward, ()
+    top, bottom, param = map(list, diffs)
+    io = replace(io, top_diff=top, bottom_diff=bottom, param_diff=param)
+    return forward, tuple(node.layer.backward(io))
+
+
+def _shapes(node: Node, bottoms: Sequence[Shape]) -> tuple[tuple[Shape, ...], tuple[Shape, ...]]:
+    """Those of the tops, and those of the parameters."""
+    tops, parameters = infer(node, list(bottoms))
+    return tuple(tops), tuple(each.shape for each in parameters)
+
+
 def _check_parameters(
     node: Node,
     bottoms: Sequence[Shape],
-    needed: Sequence[DeclaredParameter],
+    needed: Sequence[Shape],
     uses: Sequence[ParameterUse],
 ) -> None:
-    for parameter, use in zip(needed, uses, strict=True):
-        if parameter.shape != use.shape:
+    for shape, use in zip(needed, uses, strict=True):
+        if shape != use.shape:
             raise node.spec.error(
-                f"a bottom of {describe(bottoms[0])} needs weights of {describe(parameter.shape)}, "
+                f"a bottom of {describe(bottoms[0])} needs weights of {describe(shape)}, "
                 f"but the layer was built with {describe(use.shape)}; keep the size of a sample"
             )

@@ -8,13 +8,16 @@ import functools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from enum import Enum
+from operator import getitem
 from types import NoneType
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from grouphead.ir.symbols import Symbol, computed, getter, is_symbolic, plain
 from grouphead.ir.tensors import Storage
+
+_T = TypeVar("_T")
 
 _Part = tuple[Any, ...]
 """A class and the places of its fields, or one of the marks below and its argument."""
@@ -34,12 +37,22 @@ class Form:
     def __init__(self, parts: tuple[_Part, ...]) -> None:
         self.parts = parts
 
-    def build(self, numbers: Sequence[Any]) -> tuple[Any, list[Storage]]:
-        """The tree, and its storages, which are new."""
+    @property
+    def hole_count(self) -> int:
+        return len(self._recipe[1])
+
+    def build(
+        self, numbers: Sequence[Any], given: Sequence[Storage] = ()
+    ) -> tuple[Any, list[Storage]]:
+        """The tree and its storages, which after those that are `given` are new."""
         start, holes, makers, storages = self._recipe
         made = start.copy()
         for (place, is_real), number in zip(holes, numbers, strict=True):
-            made[place] = float.fromhex(number) if is_real else number
+            made[place] = computed(float.fromhex, number) if is_real else number
+        if given:
+            for place, storage in zip(storages, given, strict=False):
+                made[place] = storage
+            makers = [each for each in makers if made[each[0]] is None]
         for place, make, fields in makers:
             made[place] = make(fields(made))
         return made[-1], [made[place] for place in storages]
@@ -70,8 +83,13 @@ class Form:
 _forms: weakref.WeakValueDictionary[tuple[_Part, ...], Form] = weakref.WeakValueDictionary()
 
 
-def take_apart(tree: object) -> tuple[Form, list[Any], list[Storage]]:
-    """The form, what fills its holes, and the storages in the order in which `build` gives them."""
+def take_apart(
+    tree: object, *, every_number: bool = False
+) -> tuple[Form, list[Any], list[Storage]]:
+    """The form, what fills its holes, and the storages in the order in which `build` gives them.
+
+    Symbols leave holes. With `every_number`, so do all integers, reals and tables.
+    """
     parts: dict[_Part, int] = {}
     numbers: list[Any] = []
     storages: list[Storage] = []
@@ -94,8 +112,10 @@ def take_apart(tree: object) -> tuple[Form, list[Any], list[Storage]]:
                 part = (kind, *[visit(getattr(node, name)) for name in names])
             place = seen[id(node)] = parts.setdefault(part, len(parts))
             return place
-        if kind is tuple and not all(isinstance(each, int) for each in node):
+        if kind is tuple and (every_number or not all(isinstance(each, int) for each in node)):
             part = (tuple, *map(visit, node))
+        elif every_number and kind in (int, float, bytes):
+            part = hole(_REAL_HOLE, node.hex()) if kind is float else hole(_HOLE, node)
         elif isinstance(node, float):
             text = computed(float.hex, node) if kind is Symbol else node.hex()
             part = hole(_REAL_HOLE, text) if is_symbolic(text) else (_REAL, text)
@@ -110,6 +130,25 @@ def take_apart(tree: object) -> tuple[Form, list[Any], list[Storage]]:
     visit(tree)
     key = tuple(parts)
     return _forms.get(key) or _forms.setdefault(key, Form(key)), numbers, storages
+
+
+def recomputed(function: Callable[[Any], _T], argument: object) -> _T:
+    """`function(argument)`, for code that must see plain numbers. Each replay calls it again.
+
+    Both are trees. Every number of the result is a symbol, and a guard holds it to its form.
+    """
+    form, numbers, storages = take_apart(argument)
+
+    def call(*numbers: Any) -> tuple[Any, ...]:
+        plain_argument, own = form.build(numbers)
+        new_form, found, _ = take_apart((tuple(own), function(plain_argument)), every_number=True)
+        return new_form, *found
+
+    outcome = computed(call, *numbers)
+    new_form = plain(computed(getitem, outcome, 0))
+    found = [computed(getitem, outcome, 1 + place) for place in range(new_form.hole_count)]
+    (_, result), _ = new_form.build(found, storages)
+    return cast(_T, result)
 
 
 class _FieldNames(dict[Hashable, tuple[str, ...]]):

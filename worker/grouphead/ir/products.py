@@ -4,10 +4,8 @@ import math
 from collections.abc import Generator, Iterator
 from dataclasses import replace
 
-import numpy as np
-
 from grouphead.ir.ops import Map, MatMul, Op
-from grouphead.ir.shapes import Shape
+from grouphead.ir.shapes import Shape, broadcast_shapes
 from grouphead.ir.tensors import Tensor
 from grouphead.ir.views import expanded, merged_axes, permuted, reshaped, with_rank
 
@@ -38,7 +36,7 @@ def product(out: Tensor, a: Tensor, b: Tensor, accumulate: bool = False) -> Iter
     """
     rank = max(len(each.shape) for each in (out, a, b))
     out, a, b = (with_rank(each, rank) for each in (out, a, b))
-    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
     if summed := [axis for axis, length in enumerate(batch) if out.shape[axis] == 1 != length]:
         # The summed axes join the inner one, so that the library's own sum takes them in.
         a = transposed((yield from _stacked(transposed(a), summed, batch)))

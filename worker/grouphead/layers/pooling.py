@@ -216,7 +216,10 @@ class SPP(LayerType):
                     "use a lower pyramid_height",
                     "pyramid_height",
                 )
-            pooling = Pooling(pool=self.pool, kernel_size=kernel, stride=kernel, pad=pad)
+            # Validation would pin the lengths.
+            pooling = Pooling.model_construct(
+                pool=self.pool, kernel_size=kernel, stride=kernel, pad=pad
+            )
             yield pooling, pooling.top_shapes([shape], 1)[0]
 
     def _parts(self, io: Operands, whole: Tensor) -> Iterator[tuple[Pooling, Operands, Tensor]]:

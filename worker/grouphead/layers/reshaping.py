@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Annotated, ClassVar
 
 from pydantic import Field
@@ -9,6 +10,7 @@ from pydantic import Field
 from grouphead.ir.expressions import Constant
 from grouphead.ir.ops import Map, Reduce
 from grouphead.ir.shapes import Shape, describe
+from grouphead.ir.symbols import computed
 from grouphead.ir.tensors import Tensor
 from grouphead.layers.base import (
     ANY_NUMBER,
@@ -250,11 +252,15 @@ class Narrow(_Copying):
 
     def _part(self, whole: Tensor) -> Tensor:
         axis = canonical_axis(self.axis, whole.shape)
-        entries = range(whole.shape[axis])[self.start : self.stop]
-        return whole.narrow(axis, entries.start, len(entries))
+        entries = computed(_entries, whole.shape[axis], self.start, self.stop)
+        return whole.narrow(axis, computed(attrgetter("start"), entries), computed(len, entries))
 
     def _views(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         return self._part(x), y
+
+
+def _entries(length: int, start: int, stop: int | None) -> range:
+    return range(length)[start:stop]
 
 
 @register

@@ -10,6 +10,7 @@ from pydantic import Field
 from grouphead.ir.expressions import Constant, Expr, Position, minimum, trunc
 from grouphead.ir.ops import Gather, Map, Reduce, ScatterAdd
 from grouphead.ir.shapes import Shape, describe
+from grouphead.ir.symbols import computed
 from grouphead.ir.tensors import Tensor
 from grouphead.layers.base import LayerType, Operands, Ops, ShapeError, require_image
 from grouphead.layers.registry import register
@@ -116,9 +117,8 @@ class Resize(_Resampling):
 
     def top_shapes(self, bottoms: Sequence[Shape], top_count: int) -> Sequence[Shape]:
         shape = require_image(bottoms[0])
-        # In float32, as Caffe2 computes it.
-        size = np.array(shape[2:], np.float32) * np.array(self._scales, np.float32)
-        return [(*shape[:2], *map(int, size))]
+        sides = zip(shape[2:], self._scales, strict=True)
+        return [(*shape[:2], *(computed(_scaled, *side) for side in sides))]
 
     def forward(self, io: Operands) -> Ops:
         (x,), (y,) = io.bottom, io.top
@@ -145,6 +145,11 @@ class Resize(_Resampling):
         if self.mode == "BILINEAR":
             return _bilinear(old, new)
         return [(minimum(trunc(Position((new,)) / self._scales[axis - _HEIGHT]), old - 1), 1)]
+
+
+def _scaled(length: int, scale: float) -> int:
+    """In float32, as Caffe2 computes it."""
+    return int(np.float32(length) * np.float32(scale))
 
 
 def _blocks(image: Tensor, small: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Sliding windows: how Caffe spells them, how many fit, and their taps as a tensor."""
 
+import math
 from dataclasses import dataclass, replace
 from operator import mul
 from typing import Self
@@ -43,7 +44,7 @@ def per_axis(
 def same_padding(length: int, kernel: int, stride: int) -> tuple[int, int]:
     """The margins that give a window one position for each stride. The later takes an odd entry."""
     total = (-(-length // stride) - 1) * stride + kernel - length
-    return int(total / 2), total - int(total / 2)
+    return math.trunc(total / 2), total - math.trunc(total / 2)
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,7 @@ class Patches:
         yield Map(padded, Constant(0))
         # The windows of one tap never meet on a pixel, and nor do the taps of one window.
         ones = (1,) * len(self.kernel)
-        by_tap = np.prod(self.kernel) <= np.prod(self.windows)
+        by_tap = math.prod(self.kernel) <= math.prod(self.windows)
         part = (*ones, *self.windows) if by_tap else (*self.kernel, *ones)
         for corner in np.ndindex((*self.kernel, *ones) if by_tap else (*ones, *self.windows)):
             pixels = box(self._overlapping(padded), corner, part)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from grouphead.backends.base import Binder, Buffers, Device, Launch, in_order
+from grouphead.backends.base import Buffers, Device, Launch, Placer, Staged, place_in_order
 from grouphead.backends.cpu import (
     convolution,
     library,
@@ -22,15 +22,21 @@ from grouphead.backends.cpu import (
 from grouphead.backends.cpu.codegen import OpenMpPool
 from grouphead.backends.cpu.engine import Engine
 from grouphead.backends.cpu.lookup import bind_lookup
-from grouphead.backends.cpu.loops import bind_loop, bind_update
+from grouphead.backends.cpu.loops import bind_update, prepare_loop
 from grouphead.backends.reference.backend import BINDERS, ReferenceBackend
 from grouphead.errors import DeviceError
 from grouphead.ir import ops
 
+
+@Staged
+def _bind_loop(threads: OpenMpPool, op: ops.Map | ops.Reduce | ops.FusedLoop) -> Placer:
+    return prepare_loop(threads, op.members if isinstance(op, ops.FusedLoop) else [op])
+
+
 GENERATED_BINDERS: Mapping[type[ops.Op], Callable[[OpenMpPool, Any, Buffers], Launch]] = {
-    ops.Map: lambda threads, op, memory: bind_loop(threads, [op], memory),
-    ops.Reduce: lambda threads, op, memory: bind_loop(threads, [op], memory),
-    ops.FusedLoop: lambda threads, op, memory: bind_loop(threads, op.members, memory),
+    ops.Map: _bind_loop,
+    ops.Reduce: _bind_loop,
+    ops.FusedLoop: _bind_loop,
     ops.UpdateWeights: bind_update,
     ops.Gather: bind_lookup,
     ops.ScatterAdd: bind_lookup,
@@ -64,23 +70,44 @@ class CpuBackend(ReferenceBackend):
             onednn = _load_once()
         self.prefers_channels_last = onednn is not None
         threads = OpenMpPool(onednn)
-        choices: dict[type[ops.Op], list[Binder]] = {kind: [] for kind in BINDERS}
+        choices: dict[type[ops.Op], list[tuple[Any, object]]] = {kind: [] for kind in BINDERS}
         for kind, generated in GENERATED_BINDERS.items():
-            choices[kind].append(partial(generated, threads))
+            choices[kind].append((generated, threads))
         if onednn is not None:
             engine = Engine(onednn)
             for kind, binder in ONEDNN_BINDERS.items():
-                choices[kind].append(partial(binder, engine))
+                choices[kind].append((binder, engine))
         self.binders = {kind: partial(_bind, choices) for kind in choices}
+        self._choices = choices
+
+    def prepare(self, op: ops.Op) -> Placer:
+        return _prepare(self._choices, op) if type(op) in self._choices else super().prepare(op)
 
 
-def _bind(choices: Mapping[type[ops.Op], Sequence[Binder]], op: ops.Op, memory: Buffers) -> Launch:
-    for binder in choices[type(op)]:
+_Choices = Mapping[type[ops.Op], Sequence[tuple[Callable[[Any, Any, Buffers], Launch], object]]]
+"""For each op, its binders, each with its first argument."""
+
+
+def _bind(choices: _Choices, op: ops.Op, memory: Buffers) -> Launch:
+    return _prepare(choices, op)(memory)
+
+
+def _prepare(choices: _Choices, op: ops.Op, first: int = 0) -> Placer:
+    for number, (binder, context) in enumerate(choices[type(op)][first:], first):
+        if not isinstance(binder, Staged):
+            return partial(_try, partial(binder, context, op), choices, op, number + 1)
         with suppress(library.UnsupportedError), np.errstate(over="ignore"):
-            return binder(op, memory)
+            return binder.prepare(context, op)
     if isinstance(op, ops.FusedLoop):
-        return in_order([_bind(choices, member, memory) for member in op.members])
-    return BINDERS[type(op)](op, memory)
+        return place_in_order([_prepare(choices, member) for member in op.members])
+    return partial(BINDERS[type(op)], op)
+
+
+def _try(place: Placer, choices: _Choices, op: ops.Op, after: int, memory: Buffers) -> Launch:
+    """A binder of one stage refuses an op only when it is given the buffers."""
+    with suppress(library.UnsupportedError), np.errstate(over="ignore"):
+        return place(memory)
+    return _prepare(choices, op, after)(memory)
 
 
 @functools.cache

@@ -5,10 +5,21 @@ they are constant.
 """
 
 import functools
+from collections.abc import Mapping
 
 import numpy as np
 
-from grouphead.backends.base import Buffers, HostArray, Launch, Packable, aligned, in_order, view
+from grouphead.backends.base import (
+    Buffers,
+    HostArray,
+    Launch,
+    Packable,
+    Placer,
+    Staged,
+    aligned,
+    in_order,
+    view,
+)
 from grouphead.backends.cpu.engine import Attributes, Engine, PrimitiveDescriptor, views
 from grouphead.backends.cpu.library import ArgumentRole, Dims, Enumerator, UnsupportedError
 from grouphead.backends.cpu.loops import FEWEST_ELEMENTS
@@ -50,60 +61,72 @@ class _Problem:
         return self._backward("convolution_backward_weights", *layouts)
 
     def after_reorder(
-        self, plan: PrimitiveDescriptor, memory: Buffers, arrays: dict[int, HostArray]
-    ) -> Launch:
+        self, plan: PrimitiveDescriptor, tensors: Mapping[ArgumentRole, Tensor | None]
+    ) -> Placer:
         weights = self._caffe_weights
-        if isinstance(constant := memory[weights.storage], Packable):
-            return plan.bind({**arrays, ArgumentRole.WEIGHTS: plan.packed(weights, constant)})
-        staged = self._engine.staging.take(plan.size(ArgumentRole.WEIGHTS))
-        reorder = self._engine.reorder(self.caffe_weights, plan.layout(ArgumentRole.WEIGHTS))
-        return in_order(
-            [
-                reorder.bind({ArgumentRole.SRC: view(weights, memory), ArgumentRole.DST: staged}),
-                plan.bind({**arrays, ArgumentRole.WEIGHTS: staged}),
-            ]
-        )
+
+        @functools.cache
+        def reordering() -> tuple[PrimitiveDescriptor, HostArray]:
+            reorder = self._engine.reorder(self.caffe_weights, plan.layout(ArgumentRole.WEIGHTS))
+            return reorder, self._engine.staging.take(plan.size(ArgumentRole.WEIGHTS))
+
+        def place(memory: Buffers) -> Launch:
+            arrays = views(tensors, memory)
+            if isinstance(constant := memory[weights.storage], Packable):
+                return plan.bind({**arrays, ArgumentRole.WEIGHTS: plan.packed(weights, constant)})
+            reorder, staged = reordering()
+            copy = reorder.bind({ArgumentRole.SRC: view(weights, memory), ArgumentRole.DST: staged})
+            return in_order([copy, plan.bind({**arrays, ArgumentRole.WEIGHTS: staged})])
+
+        return place
 
     def _backward(self, kind: str, *layouts: object) -> PrimitiveDescriptor:
-        hint = self.forward(None, Attributes()).handle
-        return self._engine.plan(kind, Enumerator.CONVOLUTION_DIRECT, *layouts, *self._window, hint)
+        """The last argument is a forward plan as a hint, of which convolutions make no use."""
+        return self._engine.plan(kind, Enumerator.CONVOLUTION_DIRECT, *layouts, *self._window, None)
 
 
-def bind_forward(engine: Engine, op: ops.ConvForward, memory: Buffers) -> Launch:
+@Staged
+def bind_forward(engine: Engine, op: ops.ConvForward) -> Placer:
     problem = _Problem(engine, op.geometry, op.x, op.weights, op.y)
     tensors = {ArgumentRole.SRC: op.x, ArgumentRole.BIAS: op.bias, ArgumentRole.DST: op.y}
     plan = problem.forward(op.bias, Attributes(op.accumulate, op.ceiling, op.relu))
-    return problem.after_reorder(plan, memory, views(tensors, memory))
+    return problem.after_reorder(plan, tensors)
 
 
-def bind_backward_data(engine: Engine, op: ops.ConvBackwardData, memory: Buffers) -> Launch:
+@Staged
+def bind_backward_data(engine: Engine, op: ops.ConvBackwardData) -> Placer:
     problem = _Problem(engine, op.geometry, op.dx, op.weights, op.dy)
     tensors = {ArgumentRole.DIFF_DST: op.dy, ArgumentRole.DIFF_SRC: op.dx}
-    plan = problem.backward_data()
-    return problem.after_reorder(plan, memory, views(tensors, memory))
+    return problem.after_reorder(problem.backward_data(), tensors)
 
 
-def bind_backward_weights(engine: Engine, op: ops.ConvBackwardWeights, memory: Buffers) -> Launch:
+@Staged
+def bind_backward_weights(engine: Engine, op: ops.ConvBackwardWeights) -> Placer:
     problem = _Problem(engine, op.geometry, op.x, op.dweights, op.dy)
     plan = problem.backward_weights(op.dbias)
     size, filters = aligned(plan.size(ArgumentRole.DIFF_WEIGHTS)), op.dweights.shape[0]
     staged = engine.staging.take(size + filters)
-    arrays = views({ArgumentRole.SRC: op.x, ArgumentRole.DIFF_DST: op.dy}, memory)
-    arrays[ArgumentRole.DIFF_WEIGHTS] = staged
     reorder = engine.reorder(
         plan.layout(ArgumentRole.DIFF_WEIGHTS), problem.caffe_weights, add=True
     )
-    additions = [
-        reorder.bind({ArgumentRole.SRC: staged, ArgumentRole.DST: view(op.dweights, memory)})
-    ]
-    if op.dbias is not None:
-        dbias = view(op.dbias, memory)
-        arrays[ArgumentRole.DIFF_BIAS] = staged[size : size + filters]
-        additions.append(functools.partial(np.add, dbias, arrays[ArgumentRole.DIFF_BIAS], dbias))
-    return in_order([plan.bind(arrays), *additions])
+
+    def place(memory: Buffers) -> Launch:
+        arrays = views({ArgumentRole.SRC: op.x, ArgumentRole.DIFF_DST: op.dy}, memory)
+        arrays[ArgumentRole.DIFF_WEIGHTS] = staged
+        additions = [
+            reorder.bind({ArgumentRole.SRC: staged, ArgumentRole.DST: view(op.dweights, memory)})
+        ]
+        if op.dbias is not None:
+            dbias, term = view(op.dbias, memory), staged[size : size + filters]
+            arrays[ArgumentRole.DIFF_BIAS] = term
+            additions.append(functools.partial(np.add, dbias, term, dbias))
+        return in_order([plan.bind(arrays), *additions])
+
+    return place
 
 
-def bind_reorder(engine: Engine, op: ops.Map, memory: Buffers) -> Launch:
+@Staged
+def bind_reorder(engine: Engine, op: ops.Map) -> Placer:
     """A change from one dense layout to another."""
     out, source = op.out, op.expression
     if out.size < FEWEST_ELEMENTS or len(out.shape) > len(Dims()) or not is_dense(out):
@@ -111,4 +134,6 @@ def bind_reorder(engine: Engine, op: ops.Map, memory: Buffers) -> Launch:
     if not isinstance(source, Tensor) or source.shape != out.shape or not is_dense(source):
         raise UnsupportedError("the map is no copy of a dense tensor")
     plan = engine.reorder(engine.layout(source), engine.layout(out))
-    return plan.bind(views({ArgumentRole.SRC: source, ArgumentRole.DST: out}, memory))
+    return lambda memory: plan.bind(
+        views({ArgumentRole.SRC: source, ArgumentRole.DST: out}, memory)
+    )

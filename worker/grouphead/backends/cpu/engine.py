@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -165,21 +165,32 @@ class PrimitiveDescriptor:
         return packed
 
     def bind(self, arrays: Mapping[int, HostArray]) -> Launch:
-        """Generates the code, and fixes where each argument starts."""
-        engine = self.engine
-        roles = dict(arrays)
-        if size := self.size(ArgumentRole.SCRATCHPAD):
-            roles[ArgumentRole.SCRATCHPAD] = engine.scratchpad.take(size)
-        memories = [
-            engine.create("memory", "memory_create", self.layout(role), engine.handle, array.ctypes)
-            for role, array in roles.items()
-        ]
-        table = (ExecArg * len(roles))(*map(ExecArg, roles, memories))
-        primitive = engine.create("primitive", "primitive_create", self.handle)
-        execute = engine.library.dnnl_primitive_execute
+        """Fixes where each argument starts. All of a plan's launches share its code."""
+        engine, (primitive, scratchpad) = self.engine, self._primitive
+        roles, library = {**arrays, **scratchpad}, engine.library
+        table, made = (ExecArg * len(roles))(), Handle()
+        execute = library.dnnl_primitive_execute
         launch = functools.partial(execute, primitive, engine.stream, len(roles), table)
-        vars(launch)["memories"] = memories  # The table holds only their addresses.
+        # One finaliser for all the memories: making those is most of what a new shape costs.
+        weakref.finalize(launch, _destroy_memories, self, table, roles).atexit = False
+        for entry, (role, array) in zip(table, roles.items(), strict=True):
+            start = array.ctypes.data
+            library.dnnl_memory_create(ctypes.byref(made), self.layout(role), engine.handle, start)
+            entry.arg, entry.memory = role, made
         return launch
+
+    @functools.cached_property
+    def _primitive(self) -> tuple[Handle, dict[int, HostArray]]:
+        """The generated code, and the scratchpad if it needs one."""
+        engine, size = self.engine, self.size(ArgumentRole.SCRATCHPAD)
+        primitive = engine.create("primitive", "primitive_create", self.handle)
+        return primitive, {ArgumentRole.SCRATCHPAD: engine.scratchpad.take(size)} if size else {}
+
+
+def _destroy_memories(plan: PrimitiveDescriptor, table: Iterable[ExecArg], _needs: object) -> None:
+    for entry in table:
+        if entry.memory:
+            plan.engine.library.dnnl_memory_destroy(entry.memory)
 
 
 class _WeightsLayout:

@@ -1,14 +1,24 @@
 """The CUDA back end's table, and the device that its users see."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from grouphead.backends.base import Array, Backend, Buffers, Device, HostArray, Launch, Numerics
+from grouphead.backends.base import (
+    Array,
+    Backend,
+    Buffers,
+    Device,
+    HostArray,
+    Launch,
+    Numerics,
+    Placer,
+    Staged,
+)
 from grouphead.backends.cuda.binders import (
     attention,
     convolution,
@@ -84,7 +94,7 @@ class CudaDevice(Device):
 class CudaBackend(Backend):
     """CuPy's memory and streams, cuDNN, cuBLAS and our own kernels."""
 
-    stores_integers = True
+    stores_integers = times_plans = True
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
@@ -97,9 +107,23 @@ class CudaBackend(Backend):
     def set_numerics(self, numerics: Numerics) -> None:
         super().set_numerics(numerics)
         self._gpu.numerics = numerics
+        self.times_plans = not numerics.deterministic
         # Channels-last pays on tensor cores, which true float32 does not use. Without them,
         # cuDNN's plans for it ask for room to transpose the images and back.
         self.prefers_channels_last = numerics.tf32
+
+    def prepare(self, op: ops.Op) -> Placer:
+        if isinstance(binder := _BINDERS.get(type(op)), Staged):
+            return binder.prepare(self._gpu, op)
+        return super().prepare(op)
+
+    @contextmanager
+    def planning(self, timed: bool) -> Iterator[None]:
+        outer, self._gpu.times_plans = self._gpu.times_plans, timed
+        try:
+            yield
+        finally:
+            self._gpu.times_plans = outer
 
     def combine(self, launches: Sequence[Launch]) -> Launch:
         if len(launches) < 2:

@@ -1,13 +1,14 @@
 """All that the binders share on one GPU."""
 
 import math
-from collections.abc import Iterable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, partial
 from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 
-from grouphead.backends.base import Array, Buffers, Launch, Numerics, aligned, buffer_of
+from grouphead.backends.base import Array, Buffers, Launch, Numerics, Placer, aligned, buffer_of
 from grouphead.backends.cuda.context import Context
 from grouphead.backends.cuda.cublas import Cublas
 from grouphead.backends.cuda.cudnn.handle import Cudnn
@@ -35,7 +36,9 @@ class Gpu:
         self.context = Context(libraries.cupy, index)
         self.transfers = Transfers(self.context)
         self.numerics = Numerics()
+        self.times_plans = True
         self._libraries = libraries
+        self._kernels: dict[Kernel, Any] = {}
         with self.context.on_device():
             self._scratch = self._tickets = self.context.empty(0)
             card = libraries.cupy.cuda.runtime.getDeviceProperties(index)
@@ -76,18 +79,38 @@ class Gpu:
 
     def bind_kernel(self, kernel: Kernel, grid: tuple[int, ...], *arguments: object) -> Launch:
         """Each argument is a buffer, or a NumPy value of exactly its parameter's type."""
-        cupy = self.context.cupy
-        # CuPy compiles a source once, and keeps the result in memory and on disk. No source
-        # holds a length or a constant, so new shapes do not make that cache grow.
-        function = cupy.RawKernel(kernel.source, kernel.name)
-        try:
-            function.compile()
-        except cupy.cuda.compiler.CompileException as error:
-            raise DeviceError(
-                f'NVRTC cannot compile the kernel "{kernel.name}" for device '
-                f'"{self.context.name}": {error}'
-            ) from error
-        return lambda: function(grid, (THREADS,), arguments)
+        return partial(self._compiled(kernel), grid, (THREADS,), arguments)
+
+    def prepare_kernel(self, kernel: Kernel, grid: tuple[int, ...], *arguments: object) -> Placer:
+        """As `bind_kernel`, but an argument may also be a tensor or a constant."""
+        function, block = self._compiled(kernel), (THREADS,)
+        # A constant beyond float32's range is an infinity, as on the other back ends.
+        with np.errstate(over="ignore"):
+            fixed = [np.float32(x.value) if isinstance(x, Constant) else x for x in arguments]
+        tensors = [(n, locator(x)) for n, x in enumerate(fixed) if isinstance(x, Tensor)]
+
+        def place(memory: Buffers) -> Launch:
+            placed = fixed.copy()
+            for n, find in tensors:
+                placed[n] = find(memory)
+            return partial(function, grid, block, tuple(placed))
+
+        return place
+
+    def _compiled(self, kernel: Kernel) -> Any:
+        """No source holds a length or a constant, so new shapes bring no new kernels."""
+        if (function := self._kernels.get(kernel)) is None:
+            cupy = self.context.cupy
+            function = cupy.RawKernel(kernel.source, kernel.name)
+            try:
+                function.compile()
+            except cupy.cuda.compiler.CompileException as error:
+                raise DeviceError(
+                    f'NVRTC cannot compile the kernel "{kernel.name}" for device '
+                    f'"{self.context.name}": {error}'
+                ) from error
+            self._kernels[kernel] = function
+        return function
 
 
 def locate(tensor: Tensor, memory: Buffers) -> Array:
@@ -95,17 +118,47 @@ def locate(tensor: Tensor, memory: Buffers) -> Array:
 
     A kernel would not notice an overrun.
     """
-    buffer = buffer_of(tensor, memory)
-    if tensor.storage.is_integer:
-        return buffer.view(np.uint8)[: tensor.storage.nbytes]
-    if tensor.storage.is_bfloat16:
-        buffer = buffer.view(np.uint16)
-    reaches = [(n - 1) * stride for n, stride in zip(tensor.shape, tensor.strides, strict=True)]
-    lowest = tensor.offset + sum(reach for reach in reaches if reach < 0)
-    highest = tensor.offset + sum(reach for reach in reaches if reach > 0)
-    if lowest < 0 or highest >= buffer.size:
-        raise ValueError(f"{tensor} overruns its buffer of {buffer.size} elements")
-    return buffer[tensor.offset : highest + 1]
+    return locator(tensor)(memory)
+
+
+def locator(tensor: Tensor) -> Callable[[Buffers], Array]:
+    """`locate`, for one tensor and any memory."""
+    storage = tensor.storage
+    if storage.is_integer:
+        nbytes = storage.nbytes
+        return lambda memory: buffer_of(tensor, memory).view(np.uint8)[:nbytes]
+    start = lowest = highest = tensor.offset
+    for length, stride in zip(tensor.shape, tensor.strides, strict=True):
+        if stride < 0:
+            lowest += (length - 1) * stride
+        else:
+            highest += (length - 1) * stride
+    is_bfloat16 = storage.is_bfloat16
+
+    def find(memory: Buffers) -> Array:
+        buffer = buffer_of(tensor, memory)
+        if is_bfloat16:
+            buffer = buffer.view(np.uint16)
+        size = buffer.size
+        if lowest < 0 or highest >= size:
+            raise ValueError(f"{tensor} overruns its buffer of {size} elements")
+        return buffer[start : highest + 1] if start or highest + 1 < size else buffer
+
+    return find
+
+
+def for_each_alignment(op: Op, prepare: Callable[[Buffers], Placer]) -> Placer:
+    """For planning that looks at nothing of the op's buffers but how they are aligned."""
+    tensors = {tensor.storage: tensor for _, tensor in op.operands()}.values()
+    known: dict[tuple[int, ...], Placer] = {}
+
+    def place(memory: Buffers) -> Launch:
+        key = tuple([buffer_of(each, memory).data.ptr % _WIDEST_ACCESS for each in tensors])
+        if key not in known:
+            known[key] = prepare(memory)
+        return known[key](memory)
+
+    return place
 
 
 def arguments_for(leaves: Iterable[Tensor | Constant], memory: Buffers) -> list[object]:
@@ -121,7 +174,8 @@ def pack_width(run: int, tensors: Sequence[Tensor], memory: Buffers) -> int:
     """How many of each tensor's elements a thread can move at once, in runs of this length."""
     width = _WIDEST_ACCESS // min(tensor.storage.itemsize for tensor in tensors)
     for tensor in tensors:
-        if misalignment := locate(tensor, memory).data.ptr % _WIDEST_ACCESS:
+        start = buffer_of(tensor, memory).data.ptr + tensor.offset * tensor.storage.itemsize
+        if misalignment := start % _WIDEST_ACCESS:
             width = math.gcd(width, misalignment // tensor.storage.itemsize)
     return math.gcd(width, run)
 

@@ -1,6 +1,6 @@
 """The reference back end's table."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
@@ -69,6 +69,9 @@ class ReferenceBackend(Backend):
     def bind(self, op: ops.Op, memory: Buffers) -> Launch:
         # As on a GPU, an overflow gives an infinity and no warning; the solver looks for those.
         return np.errstate(all="ignore")(super().bind(op, memory))
+
+    def combine(self, launches: Sequence[Launch]) -> Launch:
+        return np.errstate(all="ignore")(super().combine(launches))
 
     def activate(self) -> AbstractContextManager[object]:
         return nullcontext()

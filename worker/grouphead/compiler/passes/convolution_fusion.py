@@ -39,10 +39,7 @@ def _fold(program: Program, folds_once: bool) -> Program:
     moved: list[int] = []
     for linear in linears:
         y, index = linear.y, linear.places[-1]
-        # Weights that may change are folded in each pass. That pays if they are fewer.
         is_free = linear.weights.storage in constants
-        if not is_free and linear.weights.size > y.size:
-            continue
 
         def is_fixed(part: Expr, y: Tensor = y, is_free: bool = is_free) -> bool:
             read = {leaf.storage for leaf in leaves(part) if isinstance(leaf, Tensor)}
@@ -56,6 +53,10 @@ def _fold(program: Program, folds_once: bool) -> Program:
         line = _common_line([reader.expression for reader in readers], y, is_fixed)
         inputs = [tensor for tensor in linear.op.reads() if tensor != y]
         if line == y or places[0] < index or listing.changes(inputs, index, places[0]):
+            continue
+        # Weights that may change are folded in each pass. That pays if they are fewer. This test
+        # comes late, since a shape for which it turns out otherwise is compiled anew.
+        if not is_free and linear.weights.size > y.size:
             continue
         operands = [leaf for leaf in leaves(line) if isinstance(leaf, Tensor)]
         if len(places) > 1 and listing.changes(operands, places[0] - 1, places[-1]):

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from grouphead.compiler.program import Listing, Program
 from grouphead.ir.frames import extent, frame_of
 from grouphead.ir.ops import FusedLoop, LoopWithEpilogue, Map, Op, Reduce
+from grouphead.ir.symbols import distinct
 
 _MOST_MEMBERS = 6
 _FARTHEST_MOVE = 8
@@ -118,9 +119,9 @@ def fuse_epilogues(program: Program) -> Program:
     replaced: dict[int, Sequence[Op]] = {}
     for index, op in enumerate(listing.ops):
         body = _members(op)
-        sums = {member.out.size for member in body if isinstance(member, Reduce)}
+        sums = distinct(member.out.size for member in body if isinstance(member, Reduce))
         frame = frame_of(body) if sums else None
-        if frame is None or sums != {frame.channels}:
+        if frame is None or sums != [frame.channels]:
             continue
         epilogue: tuple[Map | Reduce, ...] = ()
         stop = listing.backward_start if index < listing.backward_start else len(listing.ops)

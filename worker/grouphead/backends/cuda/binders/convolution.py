@@ -8,11 +8,21 @@ from typing import Literal
 
 import numpy as np
 
-from grouphead.backends.base import Array, Buffers, HostArray, Launch, Packable, in_order
+from grouphead.backends.base import (
+    Array,
+    Buffers,
+    HostArray,
+    Launch,
+    Packable,
+    Placer,
+    Staged,
+    in_order,
+    place_in_order,
+)
 from grouphead.backends.cuda.binders.elementwise import bind_map, bind_reduce
 from grouphead.backends.cuda.cudnn.plans import POINTER_ALIGNMENT, ConvProblem, ExecutionPlan
 from grouphead.backends.cuda.cudnn.tuning import Finish
-from grouphead.backends.cuda.gpu import Gpu, locate, memory_of
+from grouphead.backends.cuda.gpu import Gpu, locator, memory_of
 from grouphead.backends.cuda.launching import Kernel, ThreadTeams, blocks, divisor, structure
 from grouphead.ir import ops
 from grouphead.ir.expressions import clamp, maximum
@@ -22,39 +32,32 @@ from grouphead.ir.tensors import Storage, Tensor
 _Convolution = ops.ConvForward | ops.ConvBackwardData | ops.ConvBackwardWeights
 
 
-def bind_forward(gpu: Gpu, op: ops.ConvForward, memory: Buffers) -> Launch:
+@Staged
+def bind_forward(gpu: Gpu, op: ops.ConvForward) -> Placer:
     if op.accumulate or op.ceiling is not None:
-        return _bind_with_map(gpu, op, memory)
-    weights, arrange, memory = _arranged_weights(gpu, op, memory)
-    problem, tensors = _problem(gpu, op), (op.x, weights, op.y, *filter(None, [op.bias]))
-    buffers = [locate(tensor, memory) for tensor in tensors]
-    if not _are_aligned(buffers[3:]):
-        problem = problem.unfused
-    plan = _plan(gpu, problem, buffers, partial(_bind_finish, gpu, op))
-    is_fused = plan is not None and plan.problem != problem.unfused
-    launches = [arrange, _bind_pass(gpu, problem, plan, buffers if is_fused else buffers[:3])]
-    if (op.bias or op.relu) and not is_fused:
-        launches.append(_bind_finish(gpu, op, buffers[2:]))
-    return in_order(launches)
+        return partial(_bind_with_map, gpu, op)
+    return _with_arranged_weights(gpu, op, op.x, op.y, *filter(None, [op.bias]))
 
 
-def bind_backward_data(gpu: Gpu, op: ops.ConvBackwardData, memory: Buffers) -> Launch:
-    weights, arrange, memory = _arranged_weights(gpu, op, memory)
-    return in_order([arrange, _bind_backward(gpu, op, (op.dy, weights, op.dx), memory)])
+@Staged
+def bind_backward_data(gpu: Gpu, op: ops.ConvBackwardData) -> Placer:
+    return _with_arranged_weights(gpu, op, op.dy, op.dx)
 
 
-def bind_backward_weights(gpu: Gpu, op: ops.ConvBackwardWeights, memory: Buffers) -> Launch:
+@Staged
+def bind_backward_weights(gpu: Gpu, op: ops.ConvBackwardWeights) -> Placer:
     # cuDNN can only overwrite its result, and gives it the type of the images.
-    term, memory = _in_scratch(gpu, op, _problem(gpu, op).shapes[2], op.dy, memory)
+    term, scratch = _in_scratch(gpu, op, _problem(gpu, op).shapes[2], op.dy)
     unpadded = term.narrow(1, 0, op.dweights.shape[1])
-    launches = [
-        _bind_backward(gpu, op, (op.x, op.dy, term), memory),
-        bind_map(gpu, ops.Map(op.dweights, op.dweights + unpadded), memory),
+    steps = [
+        _prepare_pass(gpu, op, (op.x, op.dy, term)),
+        bind_map.prepare(gpu, ops.Map(op.dweights, op.dweights + unpadded)),
     ]
     if op.dbias is not None:
         add_to_bias = ops.Reduce(op.dbias.per_channel(op.dy), op.dy, accumulate=True)
-        launches.append(bind_reduce(gpu, add_to_bias, memory))
-    return in_order(launches)
+        steps.append(bind_reduce.prepare(gpu, add_to_bias))
+    place = place_in_order(steps)
+    return lambda memory: place(memory_of(op, memory) | scratch)
 
 
 def fixed_workspace(gpu: Gpu, program: Iterable[ops.Op]) -> int:
@@ -81,45 +84,50 @@ def _bind_with_map(gpu: Gpu, op: ops.ConvForward, memory: Buffers) -> Launch:
     return in_order([bind_forward(gpu, plain, memory), finish])
 
 
-def _bind_finish(gpu: Gpu, op: ops.ConvForward, buffers: Sequence[Array]) -> Launch:
+def _prepare_finish(gpu: Gpu, op: ops.ConvForward) -> Finish:
     """Our own bias and ReLU. The buffers start with the result and, if there is one, the bias."""
     y, *bias = (
         Tensor(each.shape, replace(each.storage, shape=(each.size,)), each.strides)
         for each in filter(None, (op.y, op.bias))
     )
     biased = y + bias[0].per_channel(y) if bias else y
-    memory = {each.storage: buffer for each, buffer in zip((y, *bias), buffers, strict=True)}
-    return bind_map(gpu, ops.Map(y, maximum(biased, 0) if op.relu else biased), memory)
+    place = bind_map.prepare(gpu, ops.Map(y, maximum(biased, 0) if op.relu else biased))
+    storages = [each.storage for each in (y, *bias)]
+    return lambda buffers: place(dict(zip(storages, buffers, strict=True)))
 
 
-def _arranged_weights(
-    gpu: Gpu, op: ops.ConvForward | ops.ConvBackwardData, memory: Buffers
-) -> tuple[Tensor, Launch, Buffers]:
+def _with_arranged_weights(
+    gpu: Gpu, op: ops.ConvForward | ops.ConvBackwardData, source: Tensor, *results: Tensor
+) -> Placer:
     """Given weights in another layout than the images, cuDNN would transpose the images."""
-    if not op.channels_last or op.weights.is_channels_last:
-        return op.weights, in_order([]), memory
-    if isinstance(constant := memory[op.weights.storage], Packable):
-        source, shape = op.weights, op.weights.shape
-        storage = Storage("weights", shape, source.storage.dtype)
-        copy = ops.Map(Tensor(shape, storage, channels_last_strides(shape)), source)
-        packed = constant.packed(
-            (shape, source.strides, source.offset),
-            storage.reals,
-            lambda plain, out: bind_map(gpu, copy, {source.storage: plain, storage: out}),
-        )
-        return copy.out, in_order([]), memory_of(op, memory) | {storage: packed}
-    weights, memory = _in_scratch(gpu, op, op.weights.shape, op.weights, memory)
-    return weights, bind_map(gpu, ops.Map(weights, op.weights), memory), memory
+    given = op.weights
+    if not op.channels_last or given.is_channels_last:
+        return _prepare_pass(gpu, op, (source, given, *results))
+    weights, scratch = _in_scratch(gpu, op, given.shape, given)
+    arrange = bind_map.prepare(gpu, ops.Map(weights, given))
+    convolve = _prepare_pass(gpu, op, (source, weights, *results))
+
+    def place(memory: Buffers) -> Launch:
+        if isinstance(constant := memory[given.storage], Packable):
+            packed = constant.packed(
+                (given.shape, given.strides, given.offset),
+                weights.storage.reals,
+                lambda plain, out: arrange({given.storage: plain, weights.storage: out}),
+            )
+            return convolve(memory_of(op, memory) | {weights.storage: packed})
+        memory = memory_of(op, memory) | scratch
+        return in_order([arrange(memory), convolve(memory)])
+
+    return place
 
 
 def _in_scratch(
-    gpu: Gpu, op: _Convolution, shape: Shape, typed_as: Tensor, memory: Buffers
-) -> tuple[Tensor, Buffers]:
-    """Temporary weights in the images' layout, and the op's memory with them in it."""
+    gpu: Gpu, op: _Convolution, shape: Shape, typed_as: Tensor
+) -> tuple[Tensor, dict[Storage, Array]]:
+    """Temporary weights in the images' layout, and their buffer."""
     strides = channels_last_strides if op.channels_last else contiguous_strides
     storage = Storage("weights", shape, typed_as.storage.dtype)
-    placed = memory_of(op, memory) | {storage: gpu.scratch(storage.reals)[0]}
-    return Tensor(shape, storage, strides(shape)), placed
+    return Tensor(shape, storage, strides(shape)), {storage: gpu.scratch(storage.reals)[0]}
 
 
 def _problem(gpu: Gpu, op: _Convolution) -> ConvProblem:
@@ -147,23 +155,27 @@ def _problem(gpu: Gpu, op: _Convolution) -> ConvProblem:
     return problem
 
 
-def _bind_backward(
-    gpu: Gpu, op: _Convolution, tensors: Sequence[Tensor], memory: Buffers
-) -> Launch:
-    problem, buffers = _problem(gpu, op), [locate(tensor, memory) for tensor in tensors]
-    return _bind_pass(gpu, problem, _plan(gpu, problem, buffers), buffers)
+def _prepare_pass(gpu: Gpu, op: _Convolution, tensors: Sequence[Tensor]) -> Placer:
+    """The tensors are the two operands, the result, and any bias."""
+    wanted, locators = _problem(gpu, op), list(map(locator, tensors))
+    finish = None
+    if isinstance(op, ops.ConvForward) and (op.bias or op.relu):
+        finish = _prepare_finish(gpu, op)
+    plans: dict[bool, ExecutionPlan | None] = {}
 
+    def place(memory: Buffers) -> Launch:
+        buffers, plan = [find(memory) for find in locators], None
+        if _are_aligned(buffers[:3]):
+            if (may_fuse := _are_aligned(buffers[3:])) not in plans:
+                problem = wanted if may_fuse else wanted.unfused
+                plans[may_fuse] = gpu.cudnn.plan(problem, finish, timed=gpu.times_plans)
+            plan = plans[may_fuse]
+        if plan and (finish is None or plan.problem != wanted.unfused):
+            return gpu.cudnn.bind(plan, buffers)
+        bare = gpu.cudnn.bind(plan, buffers[:3]) if plan else _bind_direct(gpu, wanted, buffers[:3])
+        return in_order([bare, finish(buffers[2:])]) if finish else bare
 
-def _plan(
-    gpu: Gpu, problem: ConvProblem, buffers: Sequence[Array], finish: Finish | None = None
-) -> ExecutionPlan | None:
-    return gpu.cudnn.plan(problem, finish) if _are_aligned(buffers[:3]) else None
-
-
-def _bind_pass(
-    gpu: Gpu, problem: ConvProblem, plan: ExecutionPlan | None, buffers: list[Array]
-) -> Launch:
-    return gpu.cudnn.bind(plan, buffers) if plan else _bind_direct(gpu, problem, buffers)
+    return place
 
 
 def _are_aligned(buffers: Sequence[Array]) -> bool:

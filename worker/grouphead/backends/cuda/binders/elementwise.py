@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from grouphead.backends.axes import count, in_memory_order, long_axes, pace
-from grouphead.backends.base import Buffers, Launch, in_order
+from grouphead.backends.base import Buffers, Launch, Placer, Staged, in_order
 from grouphead.backends.cuda.binders import walks
 from grouphead.backends.cuda.binders.loops import bind_loop
 from grouphead.backends.cuda.gpu import Gpu, arguments_for, locate, memory_of
@@ -35,29 +35,31 @@ from grouphead.ir.tensors import Tensor
 _ELEMENTS_PER_THREAD = 4
 
 
-def bind_map(gpu: Gpu, op: ops.Map, memory: Buffers) -> Launch:
+@Staged
+def bind_map(gpu: Gpu, op: ops.Map) -> Placer:
     if frame_of([op]):
-        return bind_loop(gpu, ops.FusedLoop((op,)), memory)
-    return _bind_transposition(gpu, op, memory) or _bind_strided_map(gpu, op, memory)
+        return bind_loop.prepare(gpu, ops.FusedLoop((op,)))
+    return _prepare_transposition(gpu, op) or _prepare_strided_map(gpu, op)
 
 
-def bind_reduce(gpu: Gpu, op: ops.Reduce, memory: Buffers) -> Launch:
+@Staged
+def bind_reduce(gpu: Gpu, op: ops.Reduce) -> Placer:
     if frame_of([op]):
-        return bind_loop(gpu, ops.FusedLoop((op,)), memory)
-    return bind_strided_reduce(gpu, op, memory)
+        return bind_loop.prepare(gpu, ops.FusedLoop((op,)))
+    return lambda memory: bind_strided_reduce(gpu, op, memory)
 
 
-def _bind_strided_map(gpu: Gpu, op: ops.Map, memory: Buffers) -> Launch:
+def _prepare_strided_map(gpu: Gpu, op: ops.Map) -> Placer:
     code = _generate(op.expression)
     operands = (op.out, *code.operands)
     axes = in_memory_order(long_axes(op.out.shape, operands), leader=0)
     capacity = walks.capacity(axes)
     macros = {"OUT": c_type(op.out), "AXES": capacity, "MAP": _ELEMENTS_PER_THREAD}
-    return gpu.bind_kernel(
+    return gpu.prepare_kernel(
         Kernel.of("elementwise.cu", "map", code.definitions, **macros),
         (blocks(op.out.size, THREADS * _ELEMENTS_PER_THREAD),),
-        *arguments_for(code.parameters, memory),
-        locate(op.out, memory),
+        *code.parameters,
+        op.out,
         walks.pack(axes, capacity, len(operands)),
     )
 
@@ -170,7 +172,7 @@ _LINE = 32
 """A tile that is cut from a longer side spans whole multiples of this, to fill its cache lines."""
 
 
-def _bind_transposition(gpu: Gpu, op: Map, memory: Buffers) -> Launch | None:
+def _prepare_transposition(gpu: Gpu, op: Map) -> Placer | None:
     """None unless the map copies, or adds to its output, a stack of transposed matrices.
 
     Such maps change the layout of images and of weights, and add up a weight's gradient.
@@ -193,10 +195,10 @@ def _bind_transposition(gpu: Gpu, op: Map, memory: Buffers) -> Launch | None:
     width = _side(columns, _TILE // height)
     matrices = int(element_count(op.out.size)) // (rows * columns)
     macros = {"SOURCE": c_type(source), "OUT": c_type(op.out), "TURNS": _TURNS}
-    return gpu.bind_kernel(
+    return gpu.prepare_kernel(
         Kernel.of("transpose.cu", "transpose", **macros, **({"ADD": ""} if addends else {})),
         (matrices * blocks(rows, height) * blocks(columns, width),),
-        *(locate(tensor, memory) for tensor in (source, *addends, op.out)),
+        *(source, *addends, op.out),
         *(
             structure([length, *divisor(tile), *divisor(blocks(length, tile))])
             for length, tile in ((rows, height), (columns, width))

@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from grouphead.backends.base import Buffers, Launch, in_order
+from grouphead.backends.base import Buffers, Placer, Staged, place_in_order
 from grouphead.backends.cuda.binders.loop_code import LoopCode
 from grouphead.backends.cuda.binders.walks import pack_windows
-from grouphead.backends.cuda.gpu import Gpu, arguments_for, locate, memory_of, pack_width
+from grouphead.backends.cuda.gpu import Gpu, for_each_alignment, locate, memory_of, pack_width
 from grouphead.backends.cuda.launching import (
     THREADS,
     Kernel,
@@ -41,29 +41,37 @@ _NARROW_BLOCKS = 8
 _BYTE = 8
 
 
-def bind_loop(gpu: Gpu, op: FusedLoop | UnpooledLoop, memory: Buffers) -> Launch:
+@Staged
+def bind_loop(gpu: Gpu, op: FusedLoop | UnpooledLoop) -> Placer:
+    return for_each_alignment(op, lambda memory: _prepare_loop(gpu, op, memory))
+
+
+def _prepare_loop(gpu: Gpu, op: FusedLoop | UnpooledLoop, example: Buffers) -> Placer:
     loop, pool = (op.loop, op.pool) if isinstance(op, UnpooledLoop) else (op, None)
     members = loop.body
     frame = frame_of(members)
     assert frame is not None
-    memory, later = memory_of(op, memory), []
+    temporaries, later = {}, []
 
     def by_channel(member: Map | Reduce) -> Map | Reduce:
         """The kernel sums each channel apart, so a sum of everything takes a second launch."""
         if isinstance(member, Map) or member.out.size == frame.channels:
             return member
         sums = Tensor.new("sums by channel", (frame.channels,))
-        memory[sums.storage] = gpu.context.empty(sums.size)
+        temporaries[sums.storage] = gpu.context.empty(sums.size)
         later.append(FusedLoop((replace(member, out=member.out.reshape(), expression=sums),)))
         return Reduce(sums, member.expression)
 
     epilogue = loop.members[len(members) :]
-    first = _bind(gpu, frame, [*map(by_channel, members)], epilogue, pool, memory)
+    first = _prepare(gpu, frame, [*map(by_channel, members)], epilogue, pool, example)
     if first is None:
         if len(loop.members) == 1:
             raise ValueError(f"{op} cannot write its bits in whole bytes")
-        return in_order([bind_loop(gpu, FusedLoop((each,)), memory) for each in loop.members])
-    return in_order([first, *(bind_loop(gpu, each, memory) for each in later)])
+        return place_in_order([bind_loop.prepare(gpu, FusedLoop((each,))) for each in loop.members])
+    if not later:
+        return first
+    place = place_in_order([first, *(bind_loop.prepare(gpu, each) for each in later)])
+    return lambda memory: place(memory_of(op, memory) | temporaries)
 
 
 def widest_pack(run: int, tensors: Sequence[Tensor], memory: Buffers) -> int:
@@ -72,14 +80,14 @@ def widest_pack(run: int, tensors: Sequence[Tensor], memory: Buffers) -> int:
     return pack_width(run, reals, memory) if reals else math.gcd(run, _BYTE)
 
 
-def _bind(
+def _prepare(
     gpu: Gpu,
     frame: LoopFrame,
     members: Sequence[Map | Reduce],
     epilogue: Sequence[Map | Reduce],
     pool: PoolBackward | None,
     memory: Buffers,
-) -> Launch | None:
+) -> Placer | None:
     """None if a member writes bits, and a thread cannot take a whole byte's elements."""
     element_count(frame.size)
     code = LoopCode(frame, members, epilogue, pool)
@@ -121,10 +129,10 @@ def _bind(
     kernel = Kernel.of(
         "fused_loop.cu", "fused_loop", code.definitions, WIDTH=width, LANES=lanes, TURNS=turns
     )
-    return gpu.bind_kernel(
+    return gpu.prepare_kernel(
         kernel.including("windows.cuh") if pool else kernel,
         (teams.blocks(columns), parts),
-        *arguments_for(code.parameters, memory),
+        *code.parameters,
         *([pack_windows(pool, width)] if pool else []),
         *gpu.scratch(shared * parts * code.sums * frame.channels),
         gpu.tickets(shared * teams.blocks(columns)),

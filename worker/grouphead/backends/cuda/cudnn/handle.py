@@ -98,15 +98,19 @@ class Cudnn:
         )
         self.plans: OrderedDict[ConvProblem, ExecutionPlan | None] = OrderedDict()
         self.attention_plans: OrderedDict[AttentionProblem, ExecutionPlan | None] = OrderedDict()
+        self._untimed: set[ConvProblem] = set()
         self.workspace = Workspace(context, card["totalGlobalMem"])
         self._tuner = Tuner(context, cache)
 
-    def plan(self, problem: ConvProblem, finish: Finish | None = None) -> ExecutionPlan | None:
+    def plan(
+        self, problem: ConvProblem, finish: Finish | None = None, *, timed: bool = True
+    ) -> ExecutionPlan | None:
         """None where cuDNN has no plan for us.
 
         For a problem with a bias or a ReLU the plan may be an unfused one, which needs `finish`.
+        Unless `timed`, a new problem gets the heuristics' choice, which a later timing may replace.
         """
-        if problem not in self.plans:
+        if problem not in self.plans or (timed and problem in self._untimed):
             with self._errors():
                 self.plans[problem] = self._tuner.choose(
                     PlanRequest(
@@ -115,15 +119,19 @@ class Cudnn:
                         self._build,
                         self._bind,
                         finish,
-                    )
+                    ),
+                    timed=timed,
                 )
+            self._untimed.discard(problem)
+            if self.plans[problem] and not timed:
+                self._untimed.add(problem)
             if not self.plans[problem]:
                 _log.warning(
                     f"cuDNN has no {problem.kind} plan for {problem.operands}; "
                     "using a slower kernel"
                 )
             if len(self.plans) > _CACHED_PLANS:
-                self.plans.popitem(last=False)
+                self._untimed.discard(self.plans.popitem(last=False)[0])
         self.plans.move_to_end(problem)
         return self.plans[problem]
 

@@ -17,7 +17,7 @@ _CANDIDATES = 10
 """How many of the heuristics' favourites are timed."""
 
 _MOST_TIMED = 1024
-"""A net whose shapes never repeat would otherwise go on timing, and filling the cache, for ever."""
+"""A net with many shapes would otherwise go on timing, and filling the cache, for ever."""
 
 _TIE = 1.02
 """Among plans that are this close to the fastest, the one with the least workspace wins."""
@@ -78,11 +78,11 @@ class Tuner:
         self._timed = 0
         self._losses_told: set[str] = set()
 
-    def choose(self, request: PlanRequest) -> ExecutionPlan | None:
+    def choose(self, request: PlanRequest, *, timed: bool) -> ExecutionPlan | None:
         """A plan for the problem, or else for the same without its bias and ReLU."""
         problem = request.problem
-        entry, known = self._remembered(request)
-        may_time = not problem.deterministic and self._timed < _MOST_TIMED
+        entry, known = self._remembered(request) if timed else (None, None)
+        may_time = timed and not problem.deterministic and self._timed < _MOST_TIMED
         self._timed += may_time
         fits = known is not None and known.workspace_bytes <= request.limit
         if entry and known and fits and (not may_time or self._holds(request, entry, known)):
