@@ -248,9 +248,10 @@ def test_counting_ahead_leaves_no_trace_in_layers_that_keep_state(tmp_path):
     [
         layer("noisy", "Dropout"),
         layer("noisy", "DropPath", dropout_ratio=0.5),
+        layer("noisy", "Attention", bottom=["map"] * 3, dropout_ratio=0.5),
         layer("noisy", "Pooling", pool="STOCHASTIC", kernel_h=1, kernel_w=2),
     ],
-    ids=["dropout", "drop path", "pooling"],
+    ids=["dropout", "drop path", "attention", "pooling"],
 )
 def test_random_layers_draw_what_they_would_for_the_whole_batch(noisy, tmp_path):
     shaped = [layer("p", "Sigmoid"), layer("map", "Reshape", shape=[0, 1, 1, 6])]

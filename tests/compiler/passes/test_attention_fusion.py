@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+import grouphead
 from grouphead.backends.selection import open_backend
 from grouphead.compiler.pipeline import Passes
 from grouphead.compiler.program import all_ops
@@ -12,7 +13,7 @@ from grouphead.spec.net import Phase
 from tests.compiler.harness import ALL, compiled, results
 from tests.compiler.test_pipeline import assert_same
 from tests.compiler.test_templates import ON_A_CPU, count_compilations
-from tests.nets import inputs, layer
+from tests.nets import assert_close, inputs, layer, random
 
 N, HEADS, T, S, WIDTH = 2, 3, 5, 7, 4
 SCALING = layer("scaled", "Power", scale=0.4)
@@ -167,3 +168,26 @@ def test_other_lengths_need_no_new_compilation():
     sizes = [(N, T, S), (4, 9, 11), (5, 13, 17), (6, 10, 23)]
     shapes = [[(n, t, 6), (n, s, 6), (n, 1, 1, s)] for n, t, s in sizes]
     assert count_compilations(layers, ON_A_CPU, shapes) == (1, 4)
+
+
+def test_in_bfloat16_cudnn_takes_it_and_a_captured_step_draws_anew(cuda_device):
+    """From the third pass on, the launches are a CUDA graph."""
+    sources = [
+        layer("flat", "InnerProduct", bottom="x", num_output=48, axis=2),
+        layer("split", "Reshape", shape=[0, 0, 6, 8]),
+        layer("qkv", "Permute", order=[0, 2, 1, 3]),
+        layer("parts", "Slice", axis=1, top=["q", "k", "v"]),
+    ]
+    layers = net([SCALING, added("masked", "scaled", "padding")], [DROPOUT], sources, keys=T)
+    given = {"x": random(N, T, 6), "memory": random(N, T, 6), "padding": random(N, 1, 1, T)}
+    narrow = grouphead.Net(layers, device=cuda_device, phase="train", keep=(), precision="bfloat16")
+    exact = grouphead.Net(layers, device="reference", phase="train")
+    for _ in range(4):
+        for each in (narrow, exact):
+            each.forward(given)
+            each.backward()
+        got, want = (each.params["flat"][0].diff for each in (narrow, exact))
+        assert_close(got, want, 0.03)
+    # A card that has no plan for forward is not asked about backward.
+    plans = narrow._executor.backend._gpu.cudnn.attention_plans
+    assert len(plans) == 1 + all(plans.values())
