@@ -36,6 +36,15 @@ def test_products_take_over_where_cudnn_has_no_plan(emulator, monkeypatch):
     assert not emulator.engines
 
 
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_shape_that_has_not_repeated_is_not_compiled_for(emulator, deterministic):
+    backend = open_backend("cuda", Numerics("bfloat16", deterministic))
+    with backend.planning(timed=False):
+        trial = Trial(backend, CASES["fused-dropout"])
+    trial.check(seed=0)
+    assert len(fused_passes(backend)) == 2 * deterministic
+
+
 def test_deterministic_attention_repeats_exactly(cuda_device):
     backend = open_backend(cuda_device, Numerics("bfloat16", deterministic=True))
     case = attention_case("long", (1, 2, 300, 300, 16, 16), causal=True, dtype=Dtype.BFLOAT16)

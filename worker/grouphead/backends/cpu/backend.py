@@ -19,6 +19,7 @@ from grouphead.backends.cpu import (
     pooling,
     products,
 )
+from grouphead.backends.cpu.attention import bind_attention
 from grouphead.backends.cpu.codegen import OpenMpPool
 from grouphead.backends.cpu.engine import Engine
 from grouphead.backends.cpu.lookup import bind_lookup
@@ -40,6 +41,8 @@ GENERATED_BINDERS: Mapping[type[ops.Op], Callable[[OpenMpPool, Any, Buffers], La
     ops.UpdateWeights: bind_update,
     ops.Gather: bind_lookup,
     ops.ScatterAdd: bind_lookup,
+    ops.AttentionForward: bind_attention,
+    ops.AttentionBackward: bind_attention,
 }
 
 ONEDNN_BINDERS: Mapping[type[ops.Op], Callable[[Engine, Any, Buffers], Launch]] = {

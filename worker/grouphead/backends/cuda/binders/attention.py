@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from grouphead.backends.base import Buffers, Launch, aligned, in_order
+from grouphead.backends.base import Buffers, Launch, Placer, Staged, aligned, in_order
 from grouphead.backends.cuda.binders.dense import bind_matmul, bind_uniform
 from grouphead.backends.cuda.binders.elementwise import bind_map
 from grouphead.backends.cuda.cudnn.attention import AttentionProblem, Operand
@@ -25,6 +25,9 @@ from grouphead.ir.views import expanded, packed_strides
 
 _VECTOR = POINTER_ALIGNMENT // 2
 """cuDNN moves this many bfloat16 at once, so each of its rows must start at a multiple."""
+
+_MOST_STORED_SCORES = 1 << 26
+"""Products take 12 bytes for each, which is too much to spend only on saving a compilation."""
 
 _LOWEST_BIAS = -(2.0**14)
 """cuDNN does not promise what it makes of a row of infinite or huge scores, so it gets none.
@@ -59,12 +62,17 @@ class _Softmax:
 _Step = ops.Map | ops.MatMul | ops.Uniform | _Softmax | _Fused
 
 
-def bind_attention(gpu: Gpu, op: ops.AttentionOp, memory: Buffers) -> Launch:
+@Staged
+def bind_attention(gpu: Gpu, op: ops.AttentionOp) -> Placer:
     steps = _steps(gpu, op)
     temporaries = _temporaries(op, steps)
-    buffers = gpu.scratch(*(each.reals for each in temporaries))
-    placed = memory_of(op, memory) | dict(zip(temporaries, buffers, strict=True))
-    return in_order([_bind_step(gpu, op, step, placed) for step in steps])
+
+    def place(memory: Buffers) -> Launch:
+        buffers = gpu.scratch(*(each.reals for each in temporaries))
+        placed = memory_of(op, memory) | dict(zip(temporaries, buffers, strict=True))
+        return in_order([_bind_step(gpu, op, step, placed) for step in steps])
+
+    return place
 
 
 def attention_workspace(gpu: Gpu, program: Iterable[ops.Op]) -> int:
@@ -116,7 +124,7 @@ def _bind_step(gpu: Gpu, op: ops.AttentionOp, step: _Step, memory: Buffers) -> L
 def _fused(gpu: Gpu, op: ops.AttentionOp) -> list[_Step] | None:
     """None unless cuDNN has a plan."""
     operands: dict[str, Tensor] = {name: getattr(op, name) for name in op.heads}
-    if not all(map(_suits_cudnn, operands.values())):
+    if not _is_worth_compiling(gpu, op) or not all(map(_suits_cudnn, operands.values())):
         return None
     operands["notes"] = op.notes
     before: list[_Step] = []
@@ -147,6 +155,15 @@ def _fused(gpu: Gpu, op: ops.AttentionOp) -> list[_Step] | None:
     problem = AttentionProblem(tuple(described), op.scale, op.causal, gpu.numerics.deterministic)
     plan = gpu.cudnn.attention_plan(problem)
     return [*before, _Fused(plan, [*operands.values()]), *after] if plan else None
+
+
+def _is_worth_compiling(gpu: Gpu, op: ops.AttentionOp) -> bool:
+    """cuDNN takes half a second over each new shape, so one that has not repeated does without.
+
+    But a deterministic result may not depend on how often a shape has come.
+    """
+    is_large = math.prod(op.scores_shape) > _MOST_STORED_SCORES
+    return gpu.times_plans or gpu.numerics.deterministic or is_large
 
 
 def _suits_cudnn(heads: Tensor) -> bool:
