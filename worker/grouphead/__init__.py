@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from grouphead.runtime.python.layer import Layer
     from grouphead.runtime.python.standalone import create_layer
     from grouphead.spec.net import Phase
+    from grouphead.traced.layer import TracedLayer
 
 __all__ = [
     "Blob",
@@ -34,6 +35,7 @@ __all__ = [
     "Net",
     "Phase",
     "Solver",
+    "TracedLayer",
     "TrainingError",
     "check_gradients",
     "check_job",
@@ -52,6 +54,7 @@ _MODULES = {
     "Net": "runtime.net",
     "Phase": "spec.net",
     "Solver": "runs.solver",
+    "TracedLayer": "traced.layer",
     "check_gradients": "diagnostics.gradient_check",
     "check_job": "diagnostics.job_check",
     "clear_predict_cache": "deployment.net_cache",

@@ -10,6 +10,7 @@ from enum import Enum, auto
 from itertools import pairwise
 
 from grouphead.compiler.graph import Graph, Node
+from grouphead.ir.shapes import Shape
 from grouphead.ir.wiring import Value
 from grouphead.layers.activations import Power
 from grouphead.layers.arithmetic import Arithmetic, Bias, Eltwise, Scale
@@ -76,6 +77,23 @@ def follow_samples(graph: Graph) -> SampleFlow:
             if not python:
                 flow.dependent.setdefault(graph.nodes[loss.producer], Cause.UNAVERAGED)
     return flow
+
+
+def following_samples(graph: Graph, shapes: Mapping[Value, Shape], *, late: bool = False) -> Graph:
+    """The graph, in which each traced layer with known shapes can tell what it does with samples.
+
+    Once the net is built it is too `late` to give a sum its factor.
+    """
+    from grouphead.traced.layer_type import Traced
+
+    def followed(node: Node) -> Node:
+        layer = node.layer
+        if not isinstance(layer, Traced) or layer.use or not shapes.keys() >= {*node.bottoms}:
+            return node
+        bottoms = [shapes[bottom] for bottom in node.bottoms]
+        return replace(node, layer=layer.following_samples(bottoms, has_factor=not late))
+
+    return replace(graph, nodes=tuple(map(followed, graph.nodes)))
 
 
 def spanning_batch(graph: Graph) -> Graph:

@@ -3,7 +3,7 @@
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from grouphead.errors import InputError
 from grouphead.ir.shapes import Shape
@@ -50,6 +50,11 @@ class Node:
     @property
     def is_python(self) -> bool:
         return isinstance(self.layer, Python)
+
+    @property
+    def is_traced(self) -> bool:
+        """Whether it is a user's layer that has become ops; see `with_traced_layers`."""
+        return self.spec.type.lower() == "python" and not self.is_python
 
     @property
     def is_data(self) -> bool:
@@ -127,6 +132,24 @@ def build_graph(net: NetSpec, phase: Phase, source: Mapping[str, Shape] | None =
     fed = {value: source[value.name] for value in inputs if value.name in source}
     outputs = tuple(value for value in wiring.outputs if value not in fed)
     return Graph(net, phase, nodes, wiring.named, outputs, fed)
+
+
+def with_traced_layers(graph: Graph) -> Graph:
+    """Imports the Python layers' classes, and makes each `TracedLayer` a layer of ops.
+
+    Until then it passes for any Python layer, whose shapes only a worker will know.
+    """
+    if not any(node.is_python for node in graph.nodes):
+        return graph
+    from grouphead.traced.layer_type import as_traced
+
+    nodes = tuple(
+        replace(node, layer=traced)
+        if (traced := as_traced(node.layer, node.spec, node.phase, graph.spec.python_path))
+        else node
+        for node in graph.nodes
+    )
+    return graph if nodes == graph.nodes else replace(graph, nodes=nodes)
 
 
 def _checked(specs: Sequence[LayerSpec]) -> Iterator[LayerSpec]:

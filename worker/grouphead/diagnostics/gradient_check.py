@@ -22,6 +22,7 @@ from grouphead.formats.net_files import load_net
 from grouphead.ir.shapes import describe
 from grouphead.runtime.python.layer import Layer
 from grouphead.spec.net import LayerSpec, Phase
+from grouphead.traced.layer import TracedLayer
 
 
 class GradientError(GroupheadError, AssertionError):
@@ -32,7 +33,7 @@ class GradientError(GroupheadError, AssertionError):
 
 
 def check_gradients(
-    layer: type[Layer] | Mapping[str, Any],
+    layer: type[Layer | TracedLayer] | Mapping[str, Any],
     bottoms: np.ndarray[Any, Any] | Sequence[ArrayLike],
     /,
     *,
@@ -49,7 +50,7 @@ def check_gradients(
 ) -> None:
     """Raises `GradientError` unless `backward` agrees with central differences of `forward`.
 
-    `layer` is a Layer class, or a layer as a job file writes it; `options`, such as `param_str`,
+    `layer` is a layer's class, or a layer as a job file writes it; `options`, such as `param_str`,
     are added to it. `bottoms` is a list of arrays, or one array. The learned parameters and the
     bottoms at `check_bottoms`, by default those of a floating-point type, are checked at up to
     `samples` elements each. The tops at `check_tops` get random diffs, or their `loss_weight` if

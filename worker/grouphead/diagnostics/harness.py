@@ -55,7 +55,6 @@ class Harness:
         self.rebuilds = False
         self._access = Access(backend)
         self._graph = build_graph(_net_around(subject), subject.phase, subject.shapes)
-        self.node = self._graph.nodes[-1]
         self._build()
 
     @property
@@ -107,7 +106,7 @@ class Harness:
     def _build(self) -> None:
         with self._access():
             self._net = Executor(self._graph, self.backend, BuildOptions(seed=self.subject.seed))
-        parameters = self._net.parameters
+        self.node, parameters = self._net.graph.nodes[-1], self._net.parameters
         self._slots: dict[BlobKey, Slot] = {
             bottom.name: self._net.slots[bottom] for bottom in self.node.bottoms
         }

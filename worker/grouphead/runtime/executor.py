@@ -12,7 +12,7 @@ import numpy as np
 
 from grouphead.backends.base import Backend
 from grouphead.compiler.gradients import GradientPlan, plan_gradients
-from grouphead.compiler.graph import Graph, Node
+from grouphead.compiler.graph import Graph, Node, with_traced_layers
 from grouphead.compiler.lowering import LoweringContext
 from grouphead.compiler.parameters import ParameterUse, build_table
 from grouphead.compiler.pipeline import Passes
@@ -90,6 +90,7 @@ class Executor:
         share_from: Self | None = None,
         data: NetData | None = None,
     ) -> None:
+        graph = with_traced_layers(graph)
         self.graph, self.backend, self.settings = graph, backend, settings
         self.losses = graph.losses
         self.slots = {v: Slot.new(backend) for v in partition(graph, settings.keep).visible}

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from grouphead.backends.base import Device, Numerics
 from grouphead.backends.selection import open_backend
-from grouphead.compiler.graph import build_graph
+from grouphead.compiler.graph import Node, build_graph
 from grouphead.compiler.segments import Keep
 from grouphead.compiler.weights import WeightReport, Weights, match_weights
 from grouphead.errors import InputError, Location
@@ -33,6 +33,12 @@ from grouphead.spec.net import Phase
 from grouphead.spec.validation import validate
 
 Arrays = dict[str, NDArray[np.float32]]
+
+if TYPE_CHECKING:
+    from grouphead.traced.layer import TracedLayer
+    from grouphead.traced.layer_type import Traced
+
+    AnyLayer: TypeAlias = "Layer | TracedLayer | BuiltinLayer"
 
 
 @dataclass(frozen=True)
@@ -135,12 +141,15 @@ class Net:
             node.name: [blob_over(executor.parameters.slots[use]) for use in uses]
             for node, uses in executor.parameters.table.uses.items()
         }
-        self.layers: Sequence[Layer | BuiltinLayer] = [
-            executor.python_layers[node].instance
-            if node.is_python
-            else BuiltinLayer(node.name, type(node.layer).__name__, self.params.get(node.name, []))
-            for node in executor.graph.nodes
-        ]
+        self.layers: Sequence[AnyLayer] = [self._shown(node) for node in executor.graph.nodes]
+
+    def _shown(self, node: Node) -> AnyLayer:
+        blobs = self.params.get(node.name, [])
+        if node.is_python:
+            return self._executor.python_layers[node].instance
+        if node.is_traced:
+            return cast("Traced", node.layer).instance_over(blobs)
+        return BuiltinLayer(node.name, type(node.layer).__name__, blobs)
 
     @property
     def device(self) -> Device:
@@ -170,7 +179,7 @@ class Net:
         """For each Python layer, its copies between GPU and host so far."""
         return {node.name: layer.copies for node, layer in self._executor.python_layers.items()}
 
-    def layer(self, name: str) -> Layer | BuiltinLayer:
+    def layer(self, name: str) -> AnyLayer:
         return self.layers[self._passes.position(name)]
 
     def forward(

@@ -27,7 +27,9 @@ def labels_of(each: NetSource) -> tuple[str | None, int | None]:
         assert isinstance(node.layer, Labelled)
         return each.data.blobs[node.bottoms[1]], node.layer.ignore_label
     labels = {value for value, blob in each.data.blobs.items() if blob == "label"}
-    has_python_loss = any(n.is_python and labels & {*n.bottoms} for n in each.graph.nodes)
+    has_python_loss = any(
+        (n.is_python or n.is_traced) and labels & {*n.bottoms} for n in each.graph.nodes
+    )
     return ("label" if each.source.class_names or has_python_loss else None), None
 
 

@@ -25,6 +25,7 @@ from grouphead.spec.data import AugmentedTransform
 from grouphead.training import data_fit
 from grouphead.training.class_checks import class_differences, class_faults, labels_of
 from grouphead.training.data_fit import NetSource
+from grouphead.training.dependence import note_traced_layers
 from grouphead.training.preparation import net_roles
 from grouphead.training.replica import Replica
 
@@ -76,6 +77,8 @@ def review_data(replica: Replica) -> list[SourceSummary]:
         notices += data_fit.unpaired_layers(sources)
     for notice in dict.fromkeys(notices):
         logging.getLogger("grouphead").warning(notice)
+    nets = zip(net_roles(replica.job), replica.nets.values(), strict=True)
+    note_traced_layers(replica.job, {role: (net.graph, net.built_shapes) for role, net in nets})
     return list(summaries.values())
 
 

@@ -2,19 +2,21 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from grouphead.compiler.batch_means import Cause, ancestors, follow_samples
+from grouphead.compiler.batch_means import Cause, ancestors, follow_samples, following_samples
 from grouphead.compiler.graph import Graph, Node, build_graph
 from grouphead.compiler.shapes import infer_graph
 from grouphead.errors import InputError
 from grouphead.ir.shapes import Shape
 from grouphead.ir.wiring import Value
+from grouphead.layers.external import Python
 from grouphead.layers.joining import Concat
 from grouphead.layers.reshaping import Tile
 from grouphead.spec.job import JobSpec
 from grouphead.spec.net import Phase
+from grouphead.user_code.files import UserCode
 
 _LISTED = 3
 
@@ -33,7 +35,36 @@ _Growth = Mapping[Value, tuple[Shape, Shape]]
 def note_dependence_on_workers(
     job: JobSpec, graphs: Mapping[tuple[Phase, int], Graph | None]
 ) -> None:
-    """A net has no graph if it would take user code to know its data's blobs."""
+    """A net has no graph if it would take user code to know its data's blobs.
+
+    Traced layers are left to `note_traced_layers`, which knows what they compute.
+    """
+    _note(job, graphs, lambda node: not _seems_traced(node, job))
+
+
+def note_traced_layers(
+    job: JobSpec, nets: Mapping[tuple[Phase, int], tuple[Graph, Mapping[Value, Shape]]]
+) -> None:
+    """`nets` have been built, and come with their shapes."""
+    if any(node.is_traced for graph, _ in nets.values() for node in graph.nodes):
+        graphs = {role: following_samples(*each, late=True) for role, each in nets.items()}
+        _note(job, graphs, lambda node: node.is_traced)
+
+
+def _seems_traced(node: Node, job: JobSpec) -> bool:
+    """By the text of its class, since nothing may be imported yet."""
+    if not isinstance(node.layer, Python):
+        return False
+    if isinstance(named := node.layer.layer, type):
+        return "TracedLayer" in (base.__name__ for base in named.__mro__)
+    return "TracedLayer" in UserCode(job.net.python_path, (node.layer.module,)).bases_of(named)
+
+
+def _note(
+    job: JobSpec,
+    graphs: Mapping[tuple[Phase, int], Graph | None],
+    concerns: Callable[[Node], bool],
+) -> None:
     if job.shard_size is not None or job.resources.workers == 1:
         return
     found: dict[str, tuple[Node, Cause]] = {}
@@ -53,7 +84,7 @@ def note_dependence_on_workers(
                 cause = cause or Cause.MIXES_SAMPLES
             elif node in used and node.layer.is_random(node.phase) and node.tops[0] not in in_order:
                 cause = cause or Cause.RANDOM
-            if cause:
+            if cause and concerns(node):
                 found.setdefault(node.name, (node, cause))
         if phase == Phase.TRAIN:
             uneven += flow.uneven
@@ -65,7 +96,7 @@ def note_dependence_on_workers(
     advice = f"shard_size: {job.samples_per_shard}"
     if uneven and job.spans_batch:
         advice += " and normalize_over: batch"
-    elif uneven:
+    elif uneven := [*filter(concerns, uneven)]:
         reasons.append(f"normalize_over is shard for {_names(uneven)}")
     if reasons:
         logging.getLogger("grouphead").warning(

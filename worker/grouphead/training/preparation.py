@@ -4,8 +4,8 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from grouphead.compiler.batch_means import spanning_batch
-from grouphead.compiler.graph import Graph, build_graph
+from grouphead.compiler.batch_means import following_samples, spanning_batch
+from grouphead.compiler.graph import Graph, build_graph, with_traced_layers
 from grouphead.compiler.parameters import build_table, require_distinct_names
 from grouphead.compiler.weights import Weights, match_weights
 from grouphead.data.batches import Epochs, OnePass
@@ -33,7 +33,8 @@ def net_roles(job: JobSpec) -> list[tuple[Phase, int]]:
     return [(Phase.TRAIN, 0), *((Phase.TEST, index) for index in range(job.num_test_nets))]
 
 
-def prepare(job: JobSpec, phase: Phase, index: int = 0) -> PreparedNet:
+def prepare(job: JobSpec, phase: Phase, index: int = 0, *, traces: bool = False) -> PreparedNet:
+    """Only a net that `traces` imports its Python layers, and so can be trained."""
     spec, origin = getattr(job.data, str(phase)), job.origin.at("data", str(phase))
     source = None if spec is None else open_source(spec, origin)
     shapes = {} if source is None else source.shapes
@@ -49,8 +50,12 @@ def prepare(job: JobSpec, phase: Phase, index: int = 0) -> PreparedNet:
         )
     if phase == Phase.TRAIN:
         _require_loss(graph)
-        if job.spans_batch and job.num_shards > 1:
-            graph = spanning_batch(graph)
+    if traces:
+        graph = with_traced_layers(graph)
+    if any(node.is_traced for node in graph.nodes):
+        graph = following_samples(graph, infer_with_data(graph).shapes)
+    if phase == Phase.TRAIN and job.spans_batch and job.num_shards > 1:
+        graph = spanning_batch(graph)
     if source is None:
         return PreparedNet(graph, None)
     cut = (source, job.seed, job.samples_per_shard)

@@ -37,7 +37,7 @@ class Replica:
         self.job, self.backend = job, backend
         backend.set_numerics(Numerics(job.precision, job.deterministic))
         self.step = 0
-        self.prepared = [prepare(job, *role) for role in net_roles(job)]
+        self.prepared = [prepare(job, *role, traces=True) for role in net_roles(job)]
         train, weights = self.prepared[0], starting_weights(job)
         kept = "all" if job.solver.debug_info else keep
         settings = BuildOptions(kept, job.seed, for_solver=True, recompute=job.memory == "low")

@@ -69,6 +69,23 @@ class UserCode:
                     pending += _read_imports(file).names
         return sorted(found)
 
+    def bases_of(self, name: str) -> set[str]:
+        """The names of a class's ancestors, as far as the text of these files shows them."""
+        classes = [
+            node
+            for file in self.imported(by_text_alone=True)
+            for node in ast.walk(_parse(file) or ast.Pass())
+            if isinstance(node, ast.ClassDef)
+        ]
+        found, pending = set[str](), [name.rpartition(".")[2]]
+        while pending:
+            current = pending.pop()
+            bases = (base for each in classes if each.name == current for base in each.bases)
+            new = {ast.unparse(base).rpartition(".")[2] for base in bases} - found
+            found |= new
+            pending += new
+        return found
+
     def needed(self) -> list[ModuleFile]:
         """Those that are imported, and all that are nearby if an import's name is computed."""
         imported = self.imported()
@@ -185,14 +202,19 @@ class _Imports(NamedTuple):
     has_others: bool
 
 
-def _read_imports(file: ModuleFile) -> _Imports:
+def _parse(file: ModuleFile) -> ast.Module | None:
     if not file.name.endswith(".py"):
-        return _Imports([], True)
+        return None
     try:
         with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(file.path.read_bytes())
+            return ast.parse(file.path.read_bytes())
     except (OSError, RecursionError, SyntaxError, ValueError):
         # Whoever imports it gets a better message.
+        return None
+
+
+def _read_imports(file: ModuleFile) -> _Imports:
+    if (tree := _parse(file)) is None:
         return _Imports([], True)
     package, names, has_others = Path(file.name).parts[:-1], list[str](), False
     for node in ast.walk(tree):

@@ -66,7 +66,7 @@ def user_traceback(error: BaseException) -> str:
     pending, has_frames = [report], False
     while pending:
         each = pending.pop()
-        each.stack[:] = [frame for frame in each.stack if _is_users(frame)]
+        each.stack[:] = [frame for frame in each.stack if is_users_file(frame.filename)]
         has_frames |= bool(each.stack)
         linked = (each.__cause__, each.__context__, *(each.exceptions or ()))
         pending += [other for other in linked if other is not None]
@@ -81,7 +81,7 @@ def message_of(error: BaseException) -> str:
 def describe_failure(error: BaseException) -> str:
     """What user code raised and where, followed by its traceback: the end of a message."""
     summary = f"{type(error).__name__}: {message_of(error)}".removesuffix(": ")
-    place = _last_place(error)
+    place = last_place(error)
     if place is None:
         return summary
     fix = advice(error, place.file)
@@ -90,20 +90,23 @@ def describe_failure(error: BaseException) -> str:
 
 def known_fix(error: BaseException) -> str:
     """The end of a message: where user code failed and what to change, if that is known."""
-    place = _last_place(error)
+    place = last_place(error)
     fix = place and advice(error, place.file)
     return f"; {place}: {fix}" if fix else ""
 
 
-def _last_place(error: BaseException) -> Location | None:
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame)]
+def last_place(error: BaseException) -> Location | None:
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if is_users_file(frame.filename)
+    ]
     # Compiled libraries name source files that are not installed.
     frames = [frame for frame in frames if not frame.filename.endswith(".pyx")]
     return Location(frames[-1].filename, frames[-1].lineno) if frames else None
 
 
-def _is_users(frame: traceback.FrameSummary) -> bool:
-    file = frame.filename
+def is_users_file(file: str) -> bool:
     is_importer = file.startswith("<frozen importlib") or file.endswith("importlib/__init__.py")
     return not is_importer and not Path(file).is_relative_to(_ENGINE_FOLDER)
 

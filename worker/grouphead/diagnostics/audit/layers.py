@@ -3,11 +3,13 @@
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
 
+from grouphead.compiler.graph import Node
 from grouphead.diagnostics.audit.devices import check_devices
 from grouphead.diagnostics.audit.gradients import check_gradient, check_loss_weight
 from grouphead.diagnostics.audit.recording import Check, Finding, Outcome, RecordedLayer, collect
 from grouphead.diagnostics.audit.state import check_state
 from grouphead.errors import InputError, LayerError, suggest
+from grouphead.runtime.executor import Executor
 from grouphead.training.replica import Replica
 
 
@@ -32,16 +34,22 @@ def _recorded_layers(replica: Replica, skipped: Collection[str]) -> Iterator[Rec
     """A layer that several nets have is taken from the first."""
     nets = [(replica.net, replica.feed, replica.job.num_shards)]
     nets += [(each.net, each.feed, 1) for each in replica.evaluations]
-    names = {node.name for net, _, _ in nets for node in net.python_layers}
+    names = {node.name for net, _, _ in nets for node in _users_layers(net)}
     for name in skipped:
         if name not in names:
             raise InputError(f'there is no Python layer "{name}" to skip; {suggest(name, names)}')
     seen = []
     for net, feed, shards in nets:
-        nodes = [n for n in net.python_layers if n.spec not in seen and n.name not in skipped]
+        nodes = [n for n in _users_layers(net) if n.spec not in seen and n.name not in skipped]
         seen += [node.spec for node in nodes]
         if nodes:
-            yield from collect(net, feed, nodes, shards)
+            # A traced layer's blobs are the compiler's, unless all are kept.
+            is_hidden = any(node.is_traced for node in nodes)
+            yield from collect(net.transparent() if is_hidden else net, feed, nodes, shards)
+
+
+def _users_layers(net: Executor) -> list[Node]:
+    return [node for node in net.graph.nodes if node.is_python or node.is_traced]
 
 
 def _outcome(check: Callable[[RecordedLayer], Outcome], recorded: RecordedLayer) -> Outcome:

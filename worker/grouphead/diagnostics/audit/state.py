@@ -23,6 +23,8 @@ _TOLERANCE = 1e-5
 def check_state(recorded: RecordedLayer, backend: Backend, passes: int) -> Outcome:
     """`passes` is the number of them in the whole job."""
     trial = _Trial(recorded, backend)
+    if trial.veteran.node.is_traced:
+        return "skipped", "a traced layer can keep none"
     for point in recorded.points:
         counters = trial.counters()
         if cause := trial.compare(point):

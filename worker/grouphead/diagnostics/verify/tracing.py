@@ -20,13 +20,14 @@ from grouphead.runtime.python.layer import Layer
 from grouphead.runtime.python.runner import find_class, instantiate
 from grouphead.spec.job import JobSpec
 from grouphead.spec.net import LayerSpec, Phase
+from grouphead.traced.layer_type import as_traced
 
 
 def traced(job: JobSpec, folder: Path) -> JobSpec:
     """The job with its train net alone. The workers' calls go into `folder`."""
     layers = []
     for position, spec in enumerate(_with_data_taps(job.layers_in(Phase.TRAIN))):
-        if find_type(spec) is Python:
+        if runs_as_python(spec, job.net.python_path):
             settings = {
                 "folder": str(folder),
                 "position": position,
@@ -37,6 +38,13 @@ def traced(job: JobSpec, folder: Path) -> JobSpec:
             spec = with_options(spec, module=__name__, layer=Tracer.__name__, param_str=described)
         layers.append(spec)
     return with_layers(job, layers)
+
+
+def runs_as_python(spec: LayerSpec, python_path: Sequence[str]) -> bool:
+    """A `TracedLayer` has no calls to watch. Like a built-in layer, it shows in the updates."""
+    if find_type(spec) is not Python:
+        return False
+    return as_traced(create_layer(spec), spec, Phase.TRAIN, python_path) is None
 
 
 def class_of(spec: LayerSpec, python_path: Sequence[str]) -> tuple[type[Layer], Python]:

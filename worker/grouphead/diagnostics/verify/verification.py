@@ -9,10 +9,8 @@ from grouphead.comm.base import SingleCommunicator
 from grouphead.diagnostics.trials import trial_of
 from grouphead.diagnostics.verify.comparison import Difference, compare_calls, compare_updates
 from grouphead.diagnostics.verify.traces import read_calls
-from grouphead.diagnostics.verify.tracing import class_of, traced
+from grouphead.diagnostics.verify.tracing import class_of, runs_as_python, traced
 from grouphead.errors import InputError
-from grouphead.layers.external import Python
-from grouphead.layers.registry import find_type
 from grouphead.runs.checkpoint import Checkpoint
 from grouphead.runs.folder import OutputFolder
 from grouphead.runtime.executor import Access
@@ -62,7 +60,7 @@ class Verification:
         """
         # Here a missing module gets its plain message, which a tracer would wrap.
         for spec in self._shortened.layers_in(Phase.TRAIN):
-            if find_type(spec) is Python:
+            if runs_as_python(spec, self.job.net.python_path):
                 class_of(spec, self.job.net.python_path)
         backend = open_backend(device)
         access = Access(backend)

@@ -88,7 +88,7 @@ class ReversePass:
         for index in range(len(self._ops) + 1):
             ops += (Map(whole(each), ZERO) for each in self._zeroed.get(index, ()))
             ops += self._ops[index : index + 1]
-        return _needed_for(ops, {each.storage for each in self._wanted.values()})
+        return needed_for(ops, {each.storage for each in self._wanted.values()})
 
     def wants(self, tensor: Tensor | None) -> bool:
         """Whether an input depends on anything whose gradient is wanted."""
@@ -283,7 +283,8 @@ def _varying(
     return found
 
 
-def _needed_for(ops: Sequence[Op], results: set[Storage]) -> list[Op]:
+def needed_for(ops: Sequence[Op], results: set[Storage]) -> list[Op]:
+    """The ops without those on which the results do not depend."""
     needed, kept = set(results), []
     for op in reversed(ops):
         if any(tensor.storage in needed for tensor in op.writes()):

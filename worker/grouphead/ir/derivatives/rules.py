@@ -7,7 +7,7 @@ from grouphead.ir import ops
 from grouphead.ir.algebra import ZERO
 from grouphead.ir.derivatives.elementwise import Gradient, differentiate
 from grouphead.ir.derivatives.reverse import ReversePass, Rule
-from grouphead.ir.expressions import Apply, Expr, leaves, substitute, where
+from grouphead.ir.expressions import Apply, Expr, equal, leaves, substitute, where
 from grouphead.ir.frames import extent
 from grouphead.ir.products import product, transposed
 from grouphead.ir.tensors import Tensor
@@ -21,8 +21,16 @@ def _map(op: ops.Map, back: ReversePass) -> None:
     _pass_through(op, seed, back, back.result(op.out) if has_result else None)
 
 
-def _reduce(op: ops.Reduce, back: ReversePass) -> None:
+def _reduce(op: ops.Reduce, back: ReversePass) -> _Ops:
     seed = Gradient(back.gradient(op.out), back.is_masked(op.out))
+    if op.maximum:
+        # As in PyTorch's `amax`, equal maxima share the gradient evenly.
+        terms = _as_read(op.expression, op, back)
+        is_largest = equal(terms, back.result(op.out))
+        ties, share = (Tensor.new(name, op.out.shape) for name in ("ties", "share of each tie"))
+        yield ops.Reduce(ties, is_largest)
+        yield ops.Map(share, seed.value / ties)
+        seed = Gradient(share, seed.masked).only(is_largest)
     _pass_through(op, seed, back)
 
 

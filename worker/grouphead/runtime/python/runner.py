@@ -272,7 +272,9 @@ def find_class(spec: LayerSpec, options: Python, python_path: Sequence[str]) -> 
     if not (isinstance(found, type) and issubclass(found, Layer)):
         name = getattr(options.layer, "__name__", options.layer)
         raise spec.error(
-            f'"{name}" is not a layer class; declare it as `class {name}(grouphead.Layer)`', "layer"
+            f'"{name}" is not a layer class; declare it as `class {name}(grouphead.Layer)`, or '
+            "derive it from grouphead.TracedLayer",
+            "layer",
         )
     return found
 
