@@ -16,9 +16,10 @@ class ThreeThreads(jit.OpenMpPool):
     """Each takes its turn after the other, so the first claims every part."""
 
     def __init__(self):
-        self.count = 3
+        super().__init__(None)
+        self.count, self._parallel = 3, self._in_turn
 
-    def _parallel(self, kernel, arguments, *_):
+    def _in_turn(self, kernel, arguments, *_):
         for _ in range(self.count):
             kernel(arguments)
 
