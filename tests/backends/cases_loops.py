@@ -1,6 +1,6 @@
 """Conformance cases for groups of maps and sums, large enough for the back ends' fast code."""
 
-from grouphead.ir.expressions import Function, exp, maximum, sqrt
+from grouphead.ir.expressions import Function, Position, exp, maximum, sigmoid, sqrt, tanh
 from grouphead.ir.ops import FusedLoop, LoopWithEpilogue, Map, Reduce
 from tests.backends.cases_dense import arity, image, shifted, special, tensor
 from tests.backends.harness import Case, normal
@@ -75,7 +75,49 @@ def _flat():
         yield Case(f"special-values-{start}", (loop,), dict.fromkeys(operands, special))
 
 
+def _gates(name, shape, last):
+    """Squeeze and excitation: a mean and a gate for each sample and channel."""
+    x, y, dy, dx = (image(each, shape, last) for each in ("x", "y", "dy", "dx"))
+    first, second, spread = (
+        tensor(each, 1, shape[1], 1, 1) for each in ("first", "second", "spread")
+    )
+    gate, pooled = (tensor(each, *shape[:2], 1, 1) for each in ("gate", "pooled"))
+    given = dict.fromkeys((x, dy, gate, pooled, spread, second), _positive)
+    loops = {
+        "squeeze": [Map(y, x * sigmoid(x * spread)), Reduce(pooled, y * 0.25)],
+        "excitation": [
+            Map(dx, (dy * gate + pooled) * sigmoid(x / sqrt(spread))),
+            Reduce(first, dx),
+            Reduce(second, dx * x, accumulate=True),
+        ],
+    }
+    for label, members in loops.items():
+        yield Case(
+            f"{label}-{name}-{'nhwc' if last else 'nchw'}", (FusedLoop(tuple(members)),), given
+        )
+
+
+def _slices(name, rows, width):
+    """An LSTM's cell, whose gates are the quarters of each row."""
+    gates, cell, hidden = (
+        tensor("gates", rows, 4 * width),
+        tensor("c", rows, width),
+        tensor("h", rows, 2 * width),
+    )
+    i, f, o, g = (gates.narrow(1, k * width, width) for k in range(4))
+    members = (
+        Map(cell, sigmoid(f) * cell + sigmoid(i) * tanh(g)),
+        Map(hidden.narrow(1, width, width), sigmoid(o) * tanh(cell) + Position((rows, 1))),
+    )
+    yield Case(f"cell-{name}", (FusedLoop(members),), dict.fromkeys((i, f, o, g, cell), _positive))
+
+
 def loop_cases():
+    yield from _gates("even", _SHAPES["even"], last=False)
+    yield from _gates("even", _SHAPES["even"], last=True)
+    yield from _gates("ragged", _SHAPES["ragged"], last=True)
+    yield from _slices("even", 129, 128)
+    yield from _slices("ragged", 23, 37)
     for name, shape in _SHAPES.items():
         yield from _on_images(name, shape, last=False)
         yield from _on_images(name, shape, last=True)

@@ -24,11 +24,12 @@ from grouphead.backends.cpu.vectors import (
     MASK,
     VectorCode,
 )
+from grouphead.backends.steps import Step
 from grouphead.ir.expressions import Function
 
 SIZES = ("parts", "units", "lanes", "rounds", "width")
-"""A kernel takes an array of int64: a count of claims at zero, these, and the operands. Then come
-rows with a number for each counter: its step from lane to lane, and from round to round.
+"""A kernel takes an array of int64: a count of claims at zero, these, operands and constants.
+Then come rows with a number for each counter: its step from lane to lane, and from round to round.
 Each further axis has a row of steps too, with its length in front."""
 
 MOST_TERMS = 128
@@ -55,32 +56,21 @@ class Access(NamedTuple):
     counter: int
 
 
-class Step(NamedTuple):
-    """Gives a value, which later steps name by its number. Stores and sums give none."""
-
-    action: Function | Literal["constant", "position", "load", "store", "sum"]
-    values: tuple[int, ...] = ()
-    operand: int = -1
-
-
-def generate(steps: Sequence[Step], accesses: Sequence[Access | None], counters: int) -> str:
-    """`accesses` has an entry for each operand, which is None for a constant."""
+def generate(steps: Sequence[Step], accesses: Sequence[Access], counters: int) -> str:
+    """`accesses` has an entry for each operand."""
     return DECLARATIONS + "\n" + _Writer(steps, accesses, counters).text()
 
 
 class _Writer:
     """Computes each value in the outermost loop that can."""
 
-    def __init__(
-        self, steps: Sequence[Step], accesses: Sequence[Access | None], counters: int
-    ) -> None:
-        self._steps, self._counters, self._operands = steps, range(counters), len(accesses)
-        self._accesses = {n: access for n, access in enumerate(accesses) if access}
+    def __init__(self, steps: Sequence[Step], accesses: Sequence[Access], counters: int) -> None:
+        self._steps, self._accesses, self._counters = steps, accesses, range(counters)
         self._code = VectorCode()
         self._emit = self._code.emit
         self._varies: list[int] = []
         for step in steps:
-            own = self._accesses[step.operand].varies if step.operand in self._accesses else 0
+            own = accesses[step.operand].varies if step.action in ("load", "position") else 0
             self._varies.append(functools.reduce(or_, (self._varies[n] for n in step.values), own))
         self._names: dict[int, str] = {}
         self._stores = [step for step in steps if step.action == "store"]
@@ -129,7 +119,9 @@ class _Writer:
     def _arguments(self) -> None:
         rows = (f"{row}{k}" for row in ("lane", "round.step") for k in self._counters)
         line = (None, *(f"unit.step{k}" for k in self._counters))
-        names = (None, *SIZES, *(f"operand{n}" for n in range(self._operands)), *rows)
+        operands = (f"operand{n}" for n in range(len(self._accesses)))
+        constants = (f"constant{step.operand}" for step in self._steps if step.action == "constant")
+        names = (None, *SIZES, *operands, *constants, *rows)
         self._write(f"%columns = alloca [{len(self._columns)} x {FLOATS}], i64 {MOST_TERMS + 1}")
         self._write(f"%axes = getelementptr i64, ptr %arguments, i64 {len(names)}")
         for place, name in enumerate((*names, *line)):
@@ -213,7 +205,7 @@ class _Writer:
             column, term = self._column("round", n), self._names[self._steps[n].values[0]]
             total = self._emit(f"fadd {FLOATS} {self._emit(f'load {FLOATS}, {column}')}, {term}")
             self._write(f"store {FLOATS} {total}, {column}")
-        for operand, access in self._accesses.items():
+        for operand, access in enumerate(self._accesses):
             if access.lanes == "adjacent" and access.varies == Varies.BY_UNIT | Varies.BY_ROUND:
                 ahead = self._emit(f"add i64 %round.at{access.counter}, {_ELEMENTS_AHEAD}")
                 address = self._address(operand, ahead)
@@ -282,8 +274,10 @@ class _Writer:
     def _value(self, loop: str, step: Step) -> str:
         if isinstance(step.action, Function):
             return self._code.apply(step.action, *(self._names[each] for each in step.values))
+        if step.action == "store":
+            return self._names[step.values[0]]
         if step.action == "constant":
-            bits = self._spread(f"%operand{step.operand}")
+            bits = self._spread(f"%constant{step.operand}")
             return self._emit(f"bitcast {INTEGERS} {bits} to {FLOATS}")
         access = self._accesses[step.operand]
         at = f"%{loop}.at{access.counter}" if access.varies else "0"

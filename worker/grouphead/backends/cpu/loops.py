@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from grouphead.backends.base import Buffers, HostArray, Launch, view
-from grouphead.backends.cpu.codegen import SIZES, Access, Step, generate
+from grouphead.backends.base import Buffers, HostArray, Launch, Placer, view
+from grouphead.backends.cpu.codegen import SIZES, Access, generate
 from grouphead.backends.cpu.jit import OpenMpPool, compile_kernel
 from grouphead.backends.cpu.library import UnsupportedError
 from grouphead.backends.cpu.tiling import SumLayout, Tiling
-from grouphead.ir.expressions import Apply, Constant, Expr, Function, Position, Shaped, cost, sqrt
+from grouphead.backends.steps import LoopSteps, Step
+from grouphead.ir.expressions import Expr, Function, cost, sqrt
 from grouphead.ir.frames import extent, is_dense
 from grouphead.ir.ops import Map, Reduce, Span, UpdateWeights
 from grouphead.ir.tensors import Tensor
@@ -39,30 +40,26 @@ def bind_loop(
 
 def prepare_loop(
     threads: OpenMpPool, members: Sequence[Map | Reduce], fewest: int = FEWEST_ELEMENTS
-) -> Callable[[Buffers], Launch]:
+) -> Placer:
     """Does all that needs no address. The members have one extent, and any strides."""
-    shape, body = extent(members[0]), _Body(members)
+    shape, body = extent(members[0]), LoopSteps(members)
     if any(op.maximum for op in body.reductions):
         raise UnsupportedError("only loops over rows take maxima")
     size = math.prod(shape)
-    if size * max(1, body.cost // 4) < fewest:
+    work = cost(step.action for step in body.steps if isinstance(step.action, Function))
+    if size * max(1, work // 4) < fewest:
         raise UnsupportedError("there is little to do")
-    tiling = Tiling(shape, body.shaped, body.sums)
+    tiling = Tiling(shape, list(body.operands), body.sums)
     if _is_change_of_layout(members) and any(x.lanes == "apart" for x in tiling.accesses):
         raise UnsupportedError("oneDNN transposes in registers")
-    accesses = dict(zip(body.places, tiling.accesses, strict=True))
-    kernel = _kernel(
-        tuple(body.steps), tuple(map(accesses.get, range(len(body.operands)))), tiling.counters
-    )
-    most = [threads.count, tiling.units, size * (body.cost + _MEMORY_COST) // _WORK_PER_THREAD]
+    kernel = _kernel(tuple(body.steps), tuple(tiling.accesses), tiling.counters)
+    most = [threads.count, tiling.units, size * (work + _MEMORY_COST) // _WORK_PER_THREAD]
     parts = max(1, min(most + [size // op.out.size // _FEWEST_TERMS for op in body.reductions]))
     sizes = vars(tiling) | {"parts": parts}
-    constants = [_bits(x.value) if isinstance(x, Constant) else 0 for x in body.operands]
-    blank = np.array([0, *(sizes[name] for name in SIZES), *constants, *tiling.table], np.int64)
+    head = [0, *(sizes[name] for name in SIZES), *[0] * len(body.operands)]
+    blank = np.array([*head, *(_bits(x.value) for x in body.constants), *tiling.table], np.int64)
     tensors = [
-        (place, tensor)
-        for n, (place, tensor) in enumerate(zip(body.places, body.shaped, strict=True))
-        if isinstance(tensor, Tensor) and n not in body.sums
+        (n, x) for x, n in body.operands.items() if isinstance(x, Tensor) and n not in body.sums
     ]
 
     def place(memory: Buffers) -> Launch:
@@ -72,7 +69,7 @@ def prepare_loop(
         if body.sums:
             sums = np.zeros((parts, tiling.width))
             for op, n, layout in zip(body.reductions, body.sums, tiling.sum_layouts, strict=True):
-                arrays[body.places[n]] = sums[:, layout.start :]
+                arrays[n] = sums[:, layout.start :]
                 after.append(_bind_result(op, layout, sums, memory))
             after.append(functools.partial(sums.fill, 0))
         for number, array in arrays.items():
@@ -91,57 +88,17 @@ def prepare_loop(
     return place
 
 
-class _Body:
-    """The members as steps, in which each distinct value is worked out once.
-
-    `shaped` are the operands that are not constants, and `places` their numbers among all. `sums`
-    says which of them are the outputs of `reductions`.
-    """
-
-    def __init__(self, members: Sequence[Map | Reduce]) -> None:
-        self.steps: list[Step] = []
-        self.operands: dict[Expr, int] = {}
-        self.reductions = [member for member in members if isinstance(member, Reduce)]
-        self._numbers: dict[Step, int] = {}
-        latest: dict[Expr, int] = {}
-        for member in members:
-            value = self._value(member.expression, latest.copy())
-            operand = self.operands.setdefault(member.out, len(self.operands))
-            self.steps.append(
-                Step("store" if isinstance(member, Map) else "sum", (value,), operand)
-            )
-            latest[member.out] = value
-        self.shaped = [each for each in self.operands if isinstance(each, Shaped)]
-        self.places = [self.operands[each] for each in self.shaped]
-        self.sums = [self.places.index(self.operands[op.out]) for op in self.reductions]
-        self.cost = cost(step.action for step in self.steps if isinstance(step.action, Function))
-
-    def _value(self, node: Expr, known: dict[Expr, int]) -> int:
-        if (number := known.get(node)) is None:
-            if isinstance(node, Apply):
-                step = Step(node.function, tuple([self._value(x, known) for x in node.operands]))
-            else:
-                operand = self.operands.setdefault(node, len(self.operands))
-                action = _LEAF_ACTIONS[type(node)]
-                step = Step(action, (), operand)
-            number = known[node] = self._numbers.setdefault(step, len(self.steps))
-            if number == len(self.steps):
-                self.steps.append(step)
-        return number
-
-
-_LEAF_ACTIONS: dict[type, Any] = {Constant: "constant", Position: "position", Tensor: "load"}
-
-
 @functools.lru_cache(maxsize=256)
 def _kernel(
-    steps: tuple[Step, ...], accesses: tuple[Access | None, ...], counters: int
+    steps: tuple[Step, ...], accesses: tuple[Access, ...], counters: int
 ) -> Callable[[Any], None]:
     return compile_kernel(generate(steps, accesses, counters))
 
 
 def _bits(value: float) -> int:
-    return int(np.float32(value).view(np.uint32))
+    """A constant beyond float32's range is an infinity, as on the other back ends."""
+    with np.errstate(over="ignore"):
+        return int(np.float32(value).view(np.uint32))
 
 
 def _is_change_of_layout(members: Sequence[Map | Reduce]) -> bool:

@@ -1,6 +1,6 @@
 """From maps and sums over a frame to the macros of kernels/fused_loop.cu.
 
-As in elementwise.py, the text holds no length and no constant.
+As in strided.py, the text holds no length and no constant.
 """
 
 from collections.abc import Hashable, Iterable, Sequence
@@ -13,6 +13,9 @@ from grouphead.ir.ops import Map, PoolBackward, PoolForward, Reduce
 from grouphead.ir.tensors import Tensor
 
 _Varies = Literal["never", "by channel", "by element"]
+
+_DEEPEST_FACTOR = 4
+"""Products may share their parts, and then have very many factors."""
 
 
 class _Value(NamedTuple):
@@ -57,6 +60,8 @@ class LoopCode:
         self._prepare, self._compute, self._finish = _Block(), _Block(), _Block()
         self._fixed: dict[str, int] = {}
         self._latest: dict[Hashable, _Value] = {}
+        self._values: dict[Expr, _Value] = {}
+        self._finished: dict[Expr, str] = {}
         self._loads: list[str] = []
         self._stores: list[str] = []
         self._results: dict[Hashable, str] = {}
@@ -113,6 +118,7 @@ class LoopCode:
         values, stored = f"values[{self._maps}]", _as_stored(out, value)
         self._maps += 1
         self._latest[_elements(out)] = _Value(stored, "by element")
+        self._values.clear()
         if isinstance(self._pool, PoolForward):
             # Rounding decides which values tie.
             self._compute.statements.append(f"{values}[i] = {stored};")
@@ -134,13 +140,13 @@ class LoopCode:
             self._terms[term] = self.sums
         return self._terms[term], factors
 
-    def _factored(self, node: Expr) -> tuple[Expr | None, list[Expr]]:
+    def _factored(self, node: Expr, depth: int = _DEEPEST_FACTOR) -> tuple[Expr | None, list[Expr]]:
         """A product's part that varies by element, if any, and its other factors."""
         if not any(isinstance(x, Tensor) and self._frame.role(x) == "full" for x in leaves(node)):
             return None, [node]
-        if not isinstance(node, Apply) or node.function is not Function.MULTIPLY:
+        if not isinstance(node, Apply) or node.function is not Function.MULTIPLY or not depth:
             return node, []
-        (left, ours), (right, theirs) = map(self._factored, node.operands)
+        (left, ours), (right, theirs) = (self._factored(x, depth - 1) for x in node.operands)
         return left * right if left and right else left or right, ours + theirs
 
     def _value(self, node: Expr) -> _Value:
@@ -149,6 +155,11 @@ class LoopCode:
         if isinstance(node, Tensor):
             return self._read(node)
         assert isinstance(node, Apply)
+        if node not in self._values:
+            self._values[node] = self._apply(node)
+        return self._values[node]
+
+    def _apply(self, node: Apply) -> _Value:
         operands = [self._value(operand) for operand in node.operands]
         if any(each.varies == "by element" for each in operands):
             return _Value(
@@ -199,7 +210,10 @@ class LoopCode:
         if isinstance(node, Constant):
             return self._parameter(node, "constant")
         if isinstance(node, Apply):
-            return self._finish.name(_call(node, map(self._in_epilogue, node.operands)))
+            if node not in self._finished:
+                text = _call(node, map(self._in_epilogue, node.operands))
+                self._finished[node] = self._finish.name(text)
+            return self._finished[node]
         assert isinstance(node, Tensor)
         if known := self._latest.get(_elements(node)):
             return known.text
@@ -213,6 +227,7 @@ class LoopCode:
         """All of a channel's results are written last, so that its reads overlap."""
         value, target = self._finish.name(_as_stored(out, text)), self._parameter(out, "out")
         self._latest[_elements(out)] = _Value(value, "by channel")
+        self._finished.clear()
         guard = "if (channel == 0) " if out.size == 1 else ""
         self._results[_elements(out)] = f"{guard}{target}[channel] = {value};"
 

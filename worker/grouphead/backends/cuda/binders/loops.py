@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from grouphead.backends.base import Buffers, Placer, Staged, place_in_order
 from grouphead.backends.cuda.binders.loop_code import LoopCode
+from grouphead.backends.cuda.binders.strided import prepare_strided
 from grouphead.backends.cuda.binders.walks import pack_windows
 from grouphead.backends.cuda.gpu import Gpu, for_each_alignment, locate, memory_of, pack_width
 from grouphead.backends.cuda.launching import (
@@ -43,6 +44,8 @@ _BYTE = 8
 
 @Staged
 def bind_loop(gpu: Gpu, op: FusedLoop | UnpooledLoop) -> Placer:
+    if isinstance(op, FusedLoop) and frame_of(op.body) is None:
+        return prepare_strided(gpu, op.members)
     return for_each_alignment(op, lambda memory: _prepare_loop(gpu, op, memory))
 
 

@@ -5,7 +5,8 @@ import math
 import numpy as np
 
 from grouphead.backends.base import Buffers, Launch, in_order
-from grouphead.backends.cuda.binders.elementwise import bind_map, bind_strided_reduce
+from grouphead.backends.cuda.binders.elementwise import bind_map
+from grouphead.backends.cuda.binders.strided import prepare_strided
 from grouphead.backends.cuda.gpu import Gpu, locate, memory_of
 from grouphead.backends.cuda.launching import (
     Kernel,
@@ -66,7 +67,7 @@ def bind_normalize_backward(gpu: Gpu, op: ops.NormalizeBackward, memory: Buffers
 
 
 def _bind_mean(gpu: Gpu, out: Tensor, terms: Expr, image: Tensor, memory: Buffers) -> Launch:
-    return bind_strided_reduce(gpu, ops.Reduce(out, terms), memory, divisor=image.size // out.size)
+    return prepare_strided(gpu, [ops.Reduce(out, terms)], image.size // out.size)(memory)
 
 
 def bind_lrn_forward(gpu: Gpu, op: LrnForward, memory: Buffers) -> Launch:

@@ -3,9 +3,9 @@
 import numpy as np
 
 from grouphead.backends.base import Buffers, Launch
-from grouphead.backends.cuda.binders.elementwise import bind_strided_reduce
 from grouphead.backends.cuda.binders.loop_code import LoopCode
 from grouphead.backends.cuda.binders.loops import widest_pack
+from grouphead.backends.cuda.binders.strided import prepare_strided
 from grouphead.backends.cuda.binders.walks import pack_windows
 from grouphead.backends.cuda.gpu import Gpu, arguments_for, locate
 from grouphead.backends.cuda.launching import (
@@ -30,7 +30,7 @@ def bind_forward(gpu: Gpu, op: ops.PoolForward, memory: Buffers) -> Launch:
     is_global = geometry.kernel == op.x.shape[2:] and not any(geometry.pad)
     if is_global and geometry.method == "mean" and op.y.shape[2:] == (1, 1) and op.x.is_contiguous:
         # With a thread for each plane, neighbours would read far apart.
-        return bind_strided_reduce(gpu, ops.Reduce(op.y, op.x), memory, op.x.size // op.y.size)
+        return prepare_strided(gpu, [ops.Reduce(op.y, op.x)], op.x.size // op.y.size)(memory)
     return _bind(gpu, op, "forward", op.x, op.y, memory)
 
 
