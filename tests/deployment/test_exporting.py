@@ -143,9 +143,10 @@ def test_python_layers_are_refused_by_name_unless_they_are_not_needed(tmp_path, 
     python = {"type": "Python", "module": "absent", "layer": "Absent"}
     layers = [{"name": "relu", "type": "ReLU"}, {"name": "a", **python}, {"name": "b", **python}]
     (net := tmp_path / "net.yaml").write_text(json.dumps(declared(layers, data=(1, 2))))
+    hint = ", whose class is no TracedLayer or cannot be imported" * (to == "onnx")
     assert refusal(grouphead.export, net, tmp_path / "out", to=to).splitlines()[1:] == [
-        '  layer "a": it is a Python layer',
-        '  layer "b": it is a Python layer',
+        f'  layer "a": it is a Python layer{hint}',
+        f'  layer "b": it is a Python layer{hint}',
     ]
     assert not (tmp_path / "out").exists()
     assert grouphead.export(net, tmp_path / "out", to=to, blobs=["relu"]).outputs == {

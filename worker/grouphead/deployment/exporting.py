@@ -25,8 +25,10 @@ from grouphead.deployment.onnx.model import onnx_file
 from grouphead.errors import InputError
 from grouphead.formats.atomic import publish
 from grouphead.ir.shapes import Shape, describe
+from grouphead.layers.registry import create_layer
 from grouphead.spec.files import StrPath, expand_path
-from grouphead.spec.net import LayerSpec
+from grouphead.spec.net import LayerSpec, NetSpec, Phase
+from grouphead.traced.layer_type import as_traced
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ def export(
     if to not in ("caffe", "onnx"):
         raise InputError(f'cannot export to "{to}"; use "caffe" or "onnx"')
     opened = open_model(model, weights, blobs, shape, transform)
-    _refuse_dynamic(opened.net.layers)
+    _refuse_dynamic(opened.net, takes_traced=to == "onnx")
     paths = (_caffe_paths if to == "caffe" else _onnx_paths)(expand_path(out))
     frozen = _frozen(opened)
     contents = caffe_files(frozen) if to == "caffe" else [onnx_file(frozen)]
@@ -84,15 +86,19 @@ def _onnx_paths(out: Path) -> tuple[Path, ...]:
     return (out / "model.onnx" if out.is_dir() else out,)
 
 
-def _refuse_dynamic(layers: Sequence[LayerSpec]) -> None:
-    causes = {
-        "python": "it is a Python layer",
-        "filter": "the shapes of its tops depend on the data",
-    }
-    refuse_layers(
-        [(each.name, causes[kind]) for each in layers if (kind := each.type.lower()) in causes],
-        "an exported model",
-    )
+def _refuse_dynamic(net: NetSpec, takes_traced: bool) -> None:
+    causes = []
+    for spec in net.layers:
+        if spec.type.lower() == "filter":
+            causes.append((spec.name, "the shapes of its tops depend on the data"))
+        elif spec.type.lower() != "python":
+            continue
+        elif not as_traced(create_layer(spec), spec, Phase.TEST, net.python_path):
+            hint = ", whose class is no TracedLayer or cannot be imported" * takes_traced
+            causes.append((spec.name, f"it is a Python layer{hint}"))
+        elif not takes_traced:
+            causes.append((spec.name, "it is a traced layer, which only ONNX can hold"))
+    refuse_layers(causes, "an exported model")
 
 
 def _frozen(model: Model) -> FrozenNet:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from grouphead.compiler.graph import Graph, Node, build_graph
+from grouphead.compiler.graph import Graph, Node, build_graph, with_traced_layers
 from grouphead.compiler.segments import Keep
 from grouphead.compiler.shapes import infer_graph
 from grouphead.compiler.weights import Weights
@@ -255,7 +255,7 @@ class FrozenNet:
 
 
 def freeze(model: Model, inputs: Mapping[str, Shape], notes: Sequence[str]) -> FrozenNet:
-    graph = build_graph(model.with_inputs(inputs), Phase.TEST)
+    graph = with_traced_layers(build_graph(model.with_inputs(inputs), Phase.TEST))
     # A net gives shared, untrained and old four-axis parameters their values and shapes.
     net = model.build(inputs, "reference", ())
     known = infer_graph(graph)

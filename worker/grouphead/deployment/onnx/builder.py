@@ -23,6 +23,10 @@ class InexpressibleError(Exception):
     """The message goes on from a layer's name."""
 
 
+class SizeBoundError(Exception):
+    """What the layer computes changes with the batch's size in a way that no formula gives."""
+
+
 class Length(NamedTuple):
     """An axis's length at the declared batch size, and at another."""
 
@@ -51,7 +55,11 @@ def whole(*numbers: int) -> NDArray[np.int64]:
 
 @dataclass(frozen=True)
 class Builder:
-    """`bottom` has the names of the layer's bottoms. All names that it makes begin with `name`."""
+    """`bottom` has the names of the layer's bottoms. All names that it makes begin with `name`.
+
+    For a traced layer, `sizes` has the bottoms' shapes at several lengths of the free axes, and
+    `smallest_sizes` at lengths of 1 and 2.
+    """
 
     graph: Any
     name: str
@@ -60,6 +68,8 @@ class Builder:
     top_lengths: Sequence[Lengths]
     weights: Sequence[NDArray[Any]]
     phase: Phase
+    sizes: Sequence[Sequence[Shape]] = ()
+    smallest_sizes: Sequence[Sequence[Shape]] = ()
     numbers: Iterator[int] = field(default_factory=itertools.count)
 
     @property

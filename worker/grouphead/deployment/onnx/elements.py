@@ -17,7 +17,8 @@ from grouphead.deployment.onnx.builder import (
     product,
     whole,
 )
-from grouphead.ir.expressions import Apply, Constant, Expr, Function, leaves
+from grouphead.deployment.onnx.expressions import apply, evaluate
+from grouphead.ir.expressions import Constant, Function, leaves
 from grouphead.ir.tensors import Tensor
 from grouphead.layers.activations import Pointwise
 from grouphead.layers.arithmetic import Arithmetic, Eltwise
@@ -26,31 +27,13 @@ from grouphead.layers.normalization import MVN, BatchNorm
 from grouphead.layers.row_normalization import GroupNorm
 from grouphead.spec.net import Phase
 
-_OPERATORS = {
-    Function.ADD: "Add",
-    Function.SUBTRACT: "Sub",
-    Function.MULTIPLY: "Mul",
-    Function.DIVIDE: "Div",
-    Function.POWER: "Pow",
-    Function.MINIMUM: "Min",
-    Function.NEGATIVE: "Neg",
-    Function.EXP: "Exp",
-    Function.LOG: "Log",
-    Function.SQRT: "Sqrt",
-}
-
 
 def _formula(layer: Pointwise, b: Builder) -> str:
     """For layers that have no operator of their own."""
-
-    def emit(expression: Expr) -> str:
-        if isinstance(expression, Apply):
-            return b(_OPERATORS[expression.function], *map(emit, expression.operands))
-        return b.constant(expression.value) if isinstance(expression, Constant) else b.x
-
     x = Tensor.new("x", ())
     formula = layer.function(x)
-    return emit(formula) if x in leaves(formula) else b("Expand", emit(formula), b("Shape", b.x))
+    y = evaluate(b, formula, lambda n: b.constant(n.value) if isinstance(n, Constant) else b.x)
+    return y if x in leaves(formula) else b("Expand", y, b("Shape", b.x))
 
 
 def _relu(layer: Any, b: Builder) -> str:
@@ -95,7 +78,7 @@ def _arithmetic(layer: Arithmetic, b: Builder) -> str:
         runs = ([tuple(n[run] for n in each) for each in b.bottom_lengths] for run in range(2))
         aligned = map(Length, *(layer.aligned(run)[1] for run in runs))
         second = b.reshape(second, b.bottom_lengths[1], list(aligned))
-    return b(_OPERATORS[Function[layer.operation]], first, second)
+    return apply(b, Function[layer.operation], first, second)
 
 
 def _batch_norm(layer: BatchNorm, b: Builder) -> str:

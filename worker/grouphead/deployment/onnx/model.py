@@ -3,9 +3,11 @@
 import itertools
 import json
 import logging
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from grouphead.compiler.graph import Node
 from grouphead.compiler.shapes import infer
 from grouphead.deployment.models import FrozenNet, refuse_layers
 from grouphead.deployment.onnx import attention, elements, images, recurrence, shapes
@@ -15,8 +17,10 @@ from grouphead.deployment.onnx.builder import (
     InexpressibleError,
     Length,
     Lengths,
+    SizeBoundError,
     describe_tensor,
 )
+from grouphead.deployment.onnx.traced import convert_ops
 from grouphead.errors import InputError
 from grouphead.formats.onnx import messages as onnx_messages
 from grouphead.ir.shapes import Shape
@@ -29,6 +33,7 @@ CONVERTERS: Mapping[str, Converter] = {
     **images.CONVERTERS,
     **recurrence.CONVERTERS,
     **shapes.CONVERTERS,
+    "Python": convert_ops,
 }
 
 _IR_VERSION, _OPERATOR_SET = 7, 13
@@ -47,13 +52,28 @@ class _Growth(NamedTuple):
 
 _BATCH, _TIME = _Growth("batch", 2), _Growth("time", 3)
 _OTHER_FACTORS = (5, 7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47)
+_TRIAL_COUNTS = ((11, 14, 23), (14, 22, 13), (17, 11, 26), (22, 19, 34), (26, 34, 17), (38, 26, 22))
+"""The lengths of the free axes in each trial. None is likely to be that of a fixed axis too."""
 
 
 def onnx_file(frozen: FrozenNet) -> bytes:
-    graph = frozen.graph
-    kinds = {node: find_type(node.spec).__name__ for node in graph.nodes if not node.is_input}
+    nodes = [node for node in frozen.graph.nodes if not node.is_input]
+    kinds = {node: find_type(node.spec).__name__ for node in nodes}
     if sum(each.nbytes for blobs in frozen.weights.values() for each in blobs) > _MAX_WEIGHT_BYTES:
         raise InputError("the weights are over an ONNX file's limit of 2 GiB")
+    cause = "the net works for one batch size only"
+    if axes := _free_axes(frozen, is_recurrent=not {"RNN", "LSTM"}.isdisjoint(kinds.values())):
+        try:
+            return _model(frozen, kinds, axes)
+        except SizeBoundError as error:
+            cause = f'layer "{error}" can be exported for one batch size only'
+    content = _model(frozen, kinds, {})
+    logging.getLogger("grouphead").warning(f"{cause}, so the exported model has that size")
+    return content
+
+
+def _model(frozen: FrozenNet, kinds: Mapping[Node, str], axes: Mapping[_Axis, _Growth]) -> bytes:
+    graph = frozen.graph
     model = onnx_messages.Model(
         ir_version=_IR_VERSION,
         producer_name="grouphead",
@@ -63,8 +83,8 @@ def onnx_file(frozen: FrozenNet) -> bytes:
     )
     if frozen.classes:
         model.metadata_props.add(key="classes", value=json.dumps(list(frozen.classes)))
-    axes = _free_axes(frozen, is_recurrent=not {"RNN", "LSTM"}.isdisjoint(kinds.values()))
     lengths = _lengths(frozen, axes)
+    several, smallest = _trial_shapes(frozen, axes) if "Python" in kinds.values() else ([], [])
     names = {value: value.name for value in graph.inputs}
     causes = []
     for node, kind in kinds.items():
@@ -76,12 +96,16 @@ def onnx_file(frozen: FrozenNet) -> bytes:
             [lengths[top] for top in node.tops],
             frozen.weights.get(node, ()),
             node.phase,
+            [[each[bottom] for bottom in node.bottoms] for each in several],
+            [[each[bottom] for bottom in node.bottoms] for each in smallest],
         )
         try:
             tops = CONVERTERS.get(kind, _refuse)(node.layer, builder)
             names |= zip(node.tops, [tops] if isinstance(tops, str) else tops, strict=False)
         except InexpressibleError as error:
             causes.append((node.name, str(error)))
+        except SizeBoundError:
+            raise SizeBoundError(node.name) from None
     refuse_layers(causes, "ONNX")
     _declare(model.graph, frozen, names, lengths, axes)
     content: bytes = model.SerializeToString()
@@ -162,19 +186,40 @@ def _sequence_axes(shapes: Mapping[Value, Shape]) -> dict[_Axis, _Growth]:
 
 def _lengths(frozen: FrozenNet, axes: Mapping[_Axis, _Growth]) -> dict[Value, Lengths]:
     """Shapes are inferred again for larger inputs, which shows the axes that grow with them."""
-    if not axes:
-        logging.getLogger("grouphead").warning(
-            "the net works for one batch size only, so the exported model has that size"
-        )
     other = _infer(frozen, axes) or frozen.shapes
     return {value: tuple(map(Length, s, other[value])) for value, s in frozen.shapes.items()}
 
 
+def _trial_shapes(
+    frozen: FrozenNet, axes: Mapping[_Axis, _Growth]
+) -> tuple[list[Mapping[Value, Shape]], list[Mapping[Value, Shape]]]:
+    """All shapes at several lengths of the free axes; and at the least, and as declared."""
+    if not axes:
+        return [frozen.shapes], []
+    declared = {axis: frozen.shapes[axis[0]][axis[1]] for axis in axes}
+    groups = {
+        each: [declared[axis] for axis in axes if axes[axis] == each] for each in axes.values()
+    }
+
+    def with_counts(counts: Iterable[int]) -> dict[Value, Shape] | None:
+        count = dict(zip(groups, counts, strict=False))
+        units = {axis: declared[axis] // math.gcd(*groups[each]) for axis, each in axes.items()}
+        return _infer_at(frozen, {axis: units[axis] * count[each] for axis, each in axes.items()})
+
+    several = [with_counts(itertools.cycle(counts)) for counts in _TRIAL_COUNTS]
+    least = [with_counts(itertools.repeat(count)) for count in (1, 2)]
+    return [*filter(None, several)], [*filter(None, least), frozen.shapes]
+
+
 def _infer(frozen: FrozenNet, axes: Mapping[_Axis, _Growth]) -> dict[Value, Shape] | None:
-    """All shapes, if the net can take inputs that have grown so, with the weights that it has."""
-    factors = {axis: growth.factor for axis, growth in axes.items()}
+    grown = {(x, axis): frozen.shapes[x][axis] * each.factor for (x, axis), each in axes.items()}
+    return _infer_at(frozen, grown)
+
+
+def _infer_at(frozen: FrozenNet, lengths: Mapping[_Axis, int]) -> dict[Value, Shape] | None:
+    """All shapes, if the net can take inputs of these lengths with the weights that it has."""
     found = {
-        value: tuple(n * factors.get((value, i), 1) for i, n in enumerate(frozen.shapes[value]))
+        value: tuple(lengths.get((value, i), n) for i, n in enumerate(frozen.shapes[value]))
         for value in frozen.graph.inputs
     }
     for node in (each for each in frozen.graph.nodes if not each.is_input):
