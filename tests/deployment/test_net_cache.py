@@ -199,7 +199,7 @@ def test_memory_is_bounded_and_can_be_freed(tmp_path, built, monkeypatch):
 
     models = [model(tmp_path / name) for name in "abc"]
     predict(models[0])
-    monkeypatch.setattr(net_cache, "_MOST_BYTES", net_cache._idle[0].nbytes)
+    monkeypatch.setattr(net_cache, "_MOST_BYTES", net_cache._idle[0].bytes_held())
     for files in models[1:]:
         predict(files)
     assert alive() == [False, True, True]

@@ -38,7 +38,13 @@ class Loaded:
     stamps: _Stamps | None
     notices: list[logging.LogRecord] = field(default_factory=list)
     net: Net | None = None
-    nbytes: int = 0
+    nbytes: int | None = None
+
+    def bytes_held(self) -> int:
+        """Counted only when another net is kept, since that takes a while."""
+        assert self.net is not None
+        self.nbytes = self.nbytes or _bytes_held(self.net)
+        return self.nbytes
 
 
 _idle: list[Loaded] = []
@@ -86,10 +92,10 @@ def keep(loaded: Loaded) -> None:
         return
     # The net has its own copy.
     loaded.model = replace(loaded.model, weights=None)
-    loaded.nbytes = _bytes_held(loaded.net)
+    loaded.nbytes = None
     with _lock:
         _idle.append(loaded)
-        while len(_idle) > _MOST_NETS or sum(each.nbytes for each in _idle[:-1]) > _MOST_BYTES:
+        while len(_idle) > _MOST_NETS or sum(each.bytes_held() for each in _idle[:-1]) > _MOST_BYTES:
             del _idle[0]
 
 

@@ -237,7 +237,13 @@ class Segment:
         visible = list(map(self._memory, template.blobs, sizes.blobs))
         if self._buffers_moved():
             self.forget_buffers()
-        self._memories = list({*self._memories, self.arena.memory, *visible})
+        # A parameter never outgrows its buffer, and only on a GPU has writes to take in.
+        watched = (
+            memory
+            for ref, memory in zip(template.blobs, visible, strict=True)
+            if self._backend.device.is_gpu or not isinstance(ref.blob, ParameterUse)
+        )
+        self._memories = list({*self._memories, self.arena.memory, *watched})
         self._buffers = [memory.buffer() for memory in self._memories]
         arena = self.arena.memory.buffer()
         weights = {storage: visible[n] for storage, n in binding.weights.items()}
