@@ -95,7 +95,9 @@ def keep(loaded: Loaded) -> None:
     loaded.nbytes = None
     with _lock:
         _idle.append(loaded)
-        while len(_idle) > _MOST_NETS or sum(each.bytes_held() for each in _idle[:-1]) > _MOST_BYTES:
+        while (
+            len(_idle) > _MOST_NETS or sum(each.bytes_held() for each in _idle[:-1]) > _MOST_BYTES
+        ):
             del _idle[0]
 
 

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from grouphead.errors import InputError, TrainingError
-from grouphead.ir.shapes import describe
 from grouphead.process.rendezvous.base import RankConsole as RankConsole
 from grouphead.process.rendezvous.base import RankOptions as RankOptions
 
@@ -141,4 +140,6 @@ def parse_mapping(text: str, flag: str) -> Any:
 
 
 def describe_shape(shape: Sequence[int]) -> str:
+    from grouphead.ir.shapes import describe
+
     return describe(tuple(shape))

@@ -1,4 +1,4 @@
-"""What a worker starts with: variables that must precede any import, cores and shared memory."""
+"""What a worker starts with: variables that must precede any import, cores, memory and caches."""
 
 import os
 import shutil
@@ -86,6 +86,14 @@ def become_worker(devices: Sequence[HostDevice], threads: int | None) -> str:
     """
     os.environ.update(worker_environment(os.environ, devices, 0, threads))
     return "cpu" if devices[0].uuid is None else "cuda:0"
+
+
+def cache_folder(name: str) -> Path:
+    """Where one of the caches lies. A RuntimeError says that the user has no home folder."""
+    root = os.environ.get("GROUPHEAD_CACHE_DIR") or Path(
+        os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "grouphead"
+    )
+    return Path(root, name)
 
 
 class SharedMemoryCheck(NamedTuple):

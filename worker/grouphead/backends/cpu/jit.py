@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from grouphead.backends.base import HostArray, Launch, aligned_zeros
+from grouphead.backends.cpu.kernel_cache import cached
 
 _Function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
@@ -17,11 +18,22 @@ _Function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 def compile_kernel(text: str) -> Callable[[Any], None]:
     """The text's function `fused_loop`, which keeps its own code alive."""
     llvm = _llvm()
-    machine = llvm.Target.from_default_triple().create_target_machine(
-        cpu=llvm.get_host_cpu_name(), features=llvm.get_host_cpu_features().flatten(), opt=1
-    )
-    context = llvm.create_context()
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(text, context), machine)
+    target = llvm.Target.from_default_triple()
+    options = {
+        "cpu": llvm.get_host_cpu_name(),
+        "features": llvm.get_host_cpu_features().flatten(),
+        "opt": 1,
+    }
+    machine, context = target.create_target_machine(**options), llvm.create_context()
+
+    def compile_text() -> bytes:
+        with llvm.parse_assembly(text, context) as module:
+            module.data_layout = str(machine.target_data)
+            return bytes(machine.emit_object(module))
+
+    code = cached(f"{llvm.llvm_version_info} {target.triple} {options}\n{text}", compile_text)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly("", context), machine)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     function = _Function(engine.get_function_address("fused_loop"))
     # This keeps the engine from the collector, which would free the context first, and crash.

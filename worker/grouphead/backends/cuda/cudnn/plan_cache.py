@@ -4,13 +4,13 @@ import hashlib
 import json
 import logging
 import math
-import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
 
 from grouphead.backends.cuda.cudnn.plans import ConvProblem
 from grouphead.formats.atomic import publish
+from grouphead.host.environment import cache_folder
 
 _FOLDER = "cudnn-plans-v1"
 """Another format, or another meaning of a key, takes another folder."""
@@ -68,7 +68,4 @@ class PlanCache:
     def _path(self, problem: ConvProblem) -> Path:
         """A RuntimeError says that the user has no home folder."""
         digest = hashlib.sha256(json.dumps(self._key(problem), sort_keys=True).encode())
-        root = os.environ.get("GROUPHEAD_CACHE_DIR") or Path(
-            os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "grouphead"
-        )
-        return Path(root, _FOLDER, f"{digest.hexdigest()[:32]}.json")
+        return cache_folder(_FOLDER) / f"{digest.hexdigest()[:32]}.json"
