@@ -157,7 +157,10 @@ class _Match:
         _require(douts and all(_is_same(each, douts[0]) for each in douts))
         dscores = Tensor.new("scores diff", self._shape) if others else None
         for index in others:
-            self._edits[index] = [self._reading(dscores, listing.ops[index], formula)]
+            op = listing.ops[index]
+            inside = [x for _, x in op.operands() if x.storage in self._values]
+            _require(not listing.changes(inside, index - 1, len(listing.ops)))
+            self._edits[index] = [self._reading(dscores, op, formula)]
         place = min(index for index in self._edits if index in backward)
         last = max(self._edits)
         _require(not listing.changes(douts[:1], place - 1, last))
@@ -215,10 +218,10 @@ class _Match:
 
     def _result(self, op: ops.Op) -> tuple[Storage, Expr] | None:
         """What the op stores, if that is a temporary with a value for each score or each row."""
-        if not isinstance(op, ops.Map | ops.Reduce | ops.SoftmaxForward) or op.adds_to_outputs:
+        if not isinstance(op, ops.Map | ops.Reduce | ops.SoftmaxForward):
             return None
         (out,) = op.writes()
-        if not self._listing.is_temporary(out):
+        if not (self._listing.is_temporary(out) or self._is_sum_in_steps(out)):
             return None
         try:
             if isinstance(op, ops.SoftmaxForward):
@@ -226,12 +229,24 @@ class _Match:
                 return out.storage, softmax(self._value(op.x, op.x.shape))
             value = self._value(op.expression, extent(op))
             if isinstance(op, ops.Map):
+                _require(self._lies_as_scores(out, out.shape))
                 return out.storage, value
             _require(out.shape and self._lies_as_scores(out, extent(op)))
             _require(out.size < math.prod(extent(op)))
-            return out.storage, OverRow(value, op.maximum)
+            _require(out.storage in self._values or not op.accumulate)
+            total = OverRow(value, op.maximum)
+            return out.storage, self._values[out.storage] + total if op.accumulate else total
         except _MismatchError:
             return None
+
+    def _is_sum_in_steps(self, out: Tensor) -> bool:
+        """A derivative makes one such of each value that had several readers."""
+        listing = self._listing
+        if not (listing.is_own(out) and out.is_whole and out.size == math.prod(self._shape[:3])):
+            return False
+        steps = [op for op in listing.ops if any(x.storage is out.storage for x in op.writes())]
+        adds = [op.accumulate if isinstance(op, ops.Reduce) else None for op in steps]
+        return adds[0] is False and all(adds[1:])
 
     def _value(self, expression: Expr, shape: Shape) -> Expr:
         """An expression that an op computes over `shape`, in terms of the products."""
