@@ -221,6 +221,7 @@ def _batches():
 
     a, b, out = tensor("a", 2, 3, 5, 7), tensor("b", 2, 3, 7, 4), tensor("out", 2, 3, 5, 4)
     wide, scores = tensor("wide", 2, 3, 5, 8), tensor("scores", 2, 3, 5, 5)
+    stepped = replace(tensor("a", 350), shape=a.shape, strides=(175, 70, 7, 1))
     return {
         "pitches": (gaps("out", 5, 4), gaps("a", 7, 5).transpose(), gaps("b", 7, 4)),
         "pitches-vectors": (gaps("out", 5, 1), gaps("a", 5, 7), gaps("b", 7, 1)),
@@ -235,6 +236,9 @@ def _batches():
         "batch-shared": (out, tensor("a", 5, 7), b),
         "batch-repeated": (out, a, expanded(tensor("b", 7, 4), b.shape)),
         "batch-outer": (out, tensor("a", 2, 1, 5, 8), tensor("b", 3, 8, 4)),
+        # Every second matrix of five, and windows that overlap.
+        "batch-stepped": (out, stepped, b),
+        "batch-windows": (out, replace(a, strides=(14, 7, 7, 1)), b),
         "batch-alike": (out, tensor("a", 5, 7), tensor("b", 7, 4)),
         "batch-dots": (tensor("out", 6, 1, 1), tensor("a", 6, 1, 7), tensor("b", 6, 7, 1)),
         "heads": (heads("out", 0, 1, 8), wide, tensor("b", 2, 3, 8, 8)),

@@ -20,6 +20,7 @@ TOLERANCES = {
     ops.Map: 2e-6,
     ops.Reduce: 2e-5,
     ops.MatMul: 2e-5,
+    ops.Scan: 2e-5,
     ops.SoftmaxForward: 1e-5,
     ops.Uniform: 0,
     ops.UpdateWeights: 2e-6,

@@ -8,8 +8,10 @@ import math
 
 import numpy as np
 
+from grouphead.backends.base import view
 from grouphead.ir import ops
 from grouphead.ir.expressions import Apply, Constant, Function, Position
+from grouphead.ir.tensors import Tensor
 from tests.backends.oracles_layers import LAYER_ORACLES
 
 LOWEST_FLOAT32 = -(2 - 2.0**-23) * 2.0**127
@@ -74,6 +76,23 @@ def _matmul(op, read):
     terms = (a[..., :, k, None] * b[..., None, k, :] for k in range(a.shape[-1]))
     product = np.broadcast_to(sum(terms), op.out.shape)
     return {op.out: product + (read(op.out) if op.accumulate else 0)}
+
+
+def _scan(op, read):
+    storages = {tensor.storage for _, tensor in op.operands()}
+    memory = {each: read(Tensor((each.size,), each, (1,))) for each in storages}
+    members = [*op.cell, op.product] if op.reverse else [op.product, *op.cell]
+    for step in sorted(range(op.steps), reverse=op.reverse):
+
+        def now(tensor, step=step):
+            return view(tensor, memory)[step % tensor.shape[0]]
+
+        for member in members:
+            if isinstance(member, ops.MatMul):
+                now(member.out)[...] = now(member.a) @ now(member.b)
+            else:
+                now(member.out)[...] = _map(member, now)[member.out][0]
+    return {member.out: view(member.out, memory) for member in members}
 
 
 def _softmax(op, read):
@@ -267,6 +286,7 @@ ORACLES = {
     ops.Map: _map,
     ops.Reduce: _reduce,
     ops.MatMul: _matmul,
+    ops.Scan: _scan,
     ops.SoftmaxForward: _softmax,
     ops.Uniform: _uniform,
     ops.UpdateWeights: _update_weights,

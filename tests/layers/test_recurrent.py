@@ -1,14 +1,19 @@
 """RNN and LSTM, beyond the two recorded cases."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
+from grouphead.compiler.pipeline import Passes
 from grouphead.ir.tensors import Tensor
 from grouphead.layers.base import Operands
 from grouphead.layers.recurrent import LSTM
 from grouphead.spec.net import Phase
+from tests.compiler.harness import ALL, results
+from tests.compiler.test_pipeline import assert_same
 from tests.layers.single import forward, net_of, randomize, run
-from tests.nets import assert_close, layer, random
+from tests.nets import assert_close, inputs, layer, random
 from tests.training import runs
 from tests.training.jobs import write_job
 
@@ -83,6 +88,22 @@ def test_a_new_sequence_forgets_a_nan(layer_type):
     np.testing.assert_array_equal(run(net, _X, _CONT), clean)
 
 
+@pytest.mark.parametrize("phase", Phase)
+@pytest.mark.parametrize("layer_type", ["RNN", "LSTM"])
+def test_the_passes_change_nothing_around_a_recurrence(layer_type, phase, backend):
+    """The convolutions bring channels-last blobs, and the second round starts from a state."""
+    options = {"kernel_size": 1, "num_output": 3}
+    net = [
+        inputs(data=(4, 3, 5), cont=(4, 3), static=(3, 2)),
+        layer("before", "Convolution", bottom="data", **options),
+        layer("first", layer_type, bottom=["before", "cont", "static"], num_output=19),
+        layer("second", layer_type, bottom=["first", "cont"], num_output=2),
+        layer("after", "Convolution", **options, loss_weight=int(phase is Phase.TRAIN)),
+    ]
+    passes = replace(ALL, constants=phase is Phase.TEST)
+    assert_same(results(net, passes, backend, phase), results(net, Passes(), phase=phase), 1e-4)
+
+
 def endless_job(folder, **fields):
     """No sequence ever starts, so every pass depends on the one before."""
     layers = [
@@ -109,7 +130,7 @@ def test_a_resumed_job_goes_on_from_the_stored_state(tmp_path):
     np.testing.assert_equal(*(runs.final_weights(tmp_path / out) for out in ("parts", "whole")))
 
 
-def test_each_step_adds_only_a_few_ops():
+def test_a_longer_sequence_has_no_more_ops():
     def count(steps):
         it, shapes = LSTM(num_output=4), [(steps, 2, 3), (steps, 2)]
 
@@ -130,4 +151,16 @@ def test_each_step_adds_only_a_few_ops():
         )
         return len([*it.forward(io), *it.backward(io)])
 
-    assert count(110) - count(10) <= 8 * 100
+    assert count(1000) == count(2)
+
+
+def test_a_gpu_launches_one_product_and_one_kernel_for_each_step_and_direction(emulator):
+    def launches(steps):
+        net = net_of("LSTM", (steps, 2, 3), (steps, 2), num_output=4, device="cuda")
+        emulator.launches.clear()
+        net.forward()
+        net.backward()
+        return len(emulator.launches)
+
+    emulator.dry = True
+    assert launches(13) - launches(3) == 10 * 2 * 2

@@ -93,6 +93,11 @@ def test_hot_ops_run_on_onednn(calls, name):
         assert set(calls) in ({"dnnl_primitive_execute"}, {"dnnl_sgemm"})
 
 
+def test_a_scan_packs_its_weights_once_and_then_has_a_product_for_each_step(calls):
+    Trial(CpuBackend(), BY_NAME["Scan-5x3x7"]).check(seed=0)
+    assert calls["dnnl_primitive_execute"] == 1 + 5
+
+
 def test_lrn_runs_on_onednn_where_it_has_both_kernels(calls):
     backend, case = CpuBackend(), BY_NAME["LrnForward-alexnet-nhwc"]
     if not binding.get_host_cpu_features().get("avx512bw"):

@@ -51,9 +51,10 @@ class InnerProduct(LayerType):
     def forward(self, io: Operands) -> Ops:
         x = io.bottom[0].reshape(*self._fold(io.bottom[0].shape))
         y = io.top[0].reshape(x.shape[0], self.num_output)
+        yield MatMul(y, x, self._by_output(io.param[0]).transpose())
         if self.bias_term:
-            yield Map(y, io.param[1])
-        yield MatMul(y, x, self._by_output(io.param[0]).transpose(), accumulate=self.bias_term)
+            # After the product, the bias can join the loop that reads the top.
+            yield Map(io.top[0], io.top[0] + io.param[1])
 
     def backward(self, io: Operands) -> Ops:
         x = io.bottom[0].reshape(*self._fold(io.bottom[0].shape))

@@ -1,18 +1,19 @@
 """Layers that step through time.
 
-Only the recurrence itself is unrolled, into four ops a step at most. Projections, and all that the
-gradient needs of the activations, are computed for the whole sequence at once.
+Only the recurrence itself goes step by step, as a `Scan` in each direction. The projections of the
+inputs, and the gradients of all weights, are single products over the whole sequence.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
-from grouphead.ir.expressions import Constant, Expr, Position, equal, sigmoid, tanh, where
-from grouphead.ir.ops import Map, MatMul, Op, Reduce
+from grouphead.ir.expressions import Constant, Expr, equal, sigmoid, tanh, where
+from grouphead.ir.ops import Map, MatMul, Reduce, Scan
+from grouphead.ir.products import product, transposed
 from grouphead.ir.shapes import Shape, describe
 from grouphead.ir.tensors import Tensor
+from grouphead.ir.views import with_rank
 from grouphead.layers.base import DeclaredParameter, LayerType, Operands, Ops, ShapeError
 from grouphead.layers.fillers import ZEROS, Filler
 from grouphead.layers.products import InnerProduct
@@ -20,67 +21,62 @@ from grouphead.layers.registry import register
 from grouphead.spec.base import PositiveCount
 
 GATES = 4
-_INPUT, _FORGET, _OUTPUT, _CANDIDATE = range(GATES)
+
+
+class _Gates(NamedTuple):
+    input: Expr
+    forget: Expr
+    output: Expr
+    candidate: Expr
+
+    @staticmethod
+    def activated(drives: Sequence[Expr]) -> "_Gates":
+        return _Gates(sigmoid(drives[0]), sigmoid(drives[1]), sigmoid(drives[2]), tanh(drives[3]))
 
 
 @dataclass(frozen=True)
-class Cell:
-    """Matrices with a row for each stream: the gates' inputs, and the memory before and after."""
+class _Cell:
+    """The arithmetic of an LSTM's step, which takes the memory from `old` to `new`."""
 
-    drive: Tensor
+    gates: _Gates
     cont: Tensor
     old: Tensor
     new: Tensor
 
-    @property
-    def forget(self) -> Expr:
-        return self.cont * self._gate(_FORGET)
+    def forward(self, hidden: Tensor) -> Iterator[Map]:
+        yield Map(self.new, self._remembered + self.gates.input * self.gates.candidate)
+        yield Map(hidden, self.gates.output * tanh(self.new))
 
-    @property
-    def memory_slope(self) -> Expr:
-        """The derivative of the hidden state by the new memory."""
-        return self._gate(_OUTPUT) * _tanh_slope(self.new)
+    def memory_diff(self, later: Tensor, dhidden: Expr) -> Expr:
+        """That of the new memory, of which `later` is the part that bypasses the hidden state."""
+        return later + dhidden * self.gates.output * (1 - tanh(self.new) * tanh(self.new))
 
-    def forward(self, hidden: Tensor) -> Ops:
-        fresh = self._gate(_INPUT) * tanh(_columns(self.drive, _CANDIDATE))
-        yield Map(self.new, self._remembered + fresh)
-        yield Map(hidden, self._gate(_OUTPUT) * tanh(self.new))
+    def old_diff(self, dmemory: Expr) -> Expr:
+        return dmemory * (self.cont * self.gates.forget)
 
-    def slopes(self, out: Tensor) -> Ops:
-        """By each drive, the derivative of the new memory, or for the output gate of the state."""
-        candidate, opening = _columns(self.drive, _CANDIDATE), self._gate(_INPUT)
-        gated = {
-            _INPUT: opening * tanh(candidate),
-            _FORGET: self._remembered,
-            _OUTPUT: self._gate(_OUTPUT) * tanh(self.new),
-        }
-        for gate, product in gated.items():
-            yield Map(_columns(out, gate), product * (1 - self._gate(gate)))
-        yield Map(_columns(out, _CANDIDATE), opening * _tanh_slope(candidate))
-
-    @staticmethod
-    def weigh_slopes(slopes: Tensor, dmemory: Tensor, dhidden: Tensor) -> Op:
-        """Turns the slopes into the drive's diff."""
-        rows, width = dmemory.shape
-        by_gate = slopes.reshape(rows, GATES, width)
-        dc, dh = (diff.reshape(rows, 1, width) for diff in (dmemory, dhidden))
-        return Map(by_gate, by_gate * where(equal(Position((GATES, 1)), _OUTPUT), dh, dc))
+    def drive_diffs(self, ddrive: Tensor, dmemory: Expr, dhidden: Expr) -> Iterator[Map]:
+        i, f, o, g = self.gates
+        diffs = (
+            dmemory * g * i * (1 - i),
+            dmemory * self._remembered * (1 - f),
+            dhidden * tanh(self.new) * o * (1 - o),
+            dmemory * i * (1 - g * g),
+        )
+        return map(Map, _split(ddrive, GATES), diffs)
 
     @property
     def _remembered(self) -> Expr:
-        return where(equal(self.cont, 0), 0, self.forget * self.old)
-
-    def _gate(self, gate: int) -> Expr:
-        return sigmoid(_columns(self.drive, gate))
+        return _continued(self.gates.forget * self.old, self.cont)
 
 
-def _columns(drive: Tensor, gate: int) -> Tensor:
-    width = drive.shape[1] // GATES
-    return drive.narrow(1, gate * width, width)
+def _continued(state: Expr, cont: Tensor) -> Expr:
+    """Unlike a plain product, this lets a new sequence start clean after a NaN."""
+    return where(equal(cont, 0), 0, state * cont)
 
 
-def _tanh_slope(x: Expr) -> Expr:
-    return 1 - tanh(x) * tanh(x)
+def _split(tensor: Tensor, parts: int) -> list[Tensor]:
+    width = tensor.shape[2] // parts
+    return [tensor.narrow(2, part * width, width) for part in range(parts)]
 
 
 @register
@@ -107,52 +103,53 @@ class LSTMUnit(LayerType):
         return bottom < 2
 
     def forward(self, io: Operands) -> Ops:
-        yield from self._cell(io).forward(_matrix(io.top[1]))
+        yield from self._cell(io).forward(io.top[1])
 
     def backward(self, io: Operands) -> Ops:
-        cell, (dc, dh) = self._cell(io), map(_matrix, io.top_diff)
+        cell, (dc, dh) = self._cell(io), io.top_diff
         dmemory, (dold, ddrive, _) = io.scratch("memory diff", dc.shape), io.bottom_diff
-        yield Map(dmemory, dc + dh * cell.memory_slope)
+        yield Map(dmemory, cell.memory_diff(dc, dh))
         if dold:
-            yield Map(_matrix(dold), dmemory * cell.forget)
+            yield Map(dold, cell.old_diff(dmemory))
         if ddrive:
-            yield from cell.slopes(_matrix(ddrive))
-            yield cell.weigh_slopes(_matrix(ddrive), dmemory, dh)
+            yield from cell.drive_diffs(ddrive, dmemory, dh)
 
     @staticmethod
-    def _cell(io: Operands) -> Cell:
+    def _cell(io: Operands) -> _Cell:
         old, drive, cont = io.bottom
-        return Cell(_matrix(drive), cont.reshape(cont.size, 1), _matrix(old), _matrix(io.top[0]))
-
-
-def _matrix(step: Tensor) -> Tensor:
-    return step.reshape(*step.shape[1:])
+        gates = _Gates.activated(_split(drive, GATES))
+        return _Cell(gates, cont.reshape(*cont.shape, 1), old, io.top[0])
 
 
 @dataclass(frozen=True)
 class _Timeline:
-    """Sequences as matrices, with a row for each step of each stream."""
+    """A layer's scratch memory, all of it steps x streams x columns."""
 
     io: Operands
     steps: int
     streams: int
 
-    def matrix(self, blob: Tensor) -> Tensor:
-        return blob.reshape(math.prod(blob.shape[:2]), math.prod(blob.shape[2:]))
+    def sequence(self, name: str, width: int) -> Tensor:
+        return self.io.scratch(name, (self.steps, self.streams, width))
 
-    def scratch(self, name: str, width: int, extra_steps: int = 0) -> Tensor:
-        return self.io.scratch(name, ((self.steps + extra_steps) * self.streams, width))
+    def carried(self, name: str, width: int) -> Tensor:
+        """A single entry, which each step overwrites."""
+        return self.io.scratch(name, (1, self.streams, width))
 
-    def at(self, matrix: Tensor, step: int, count: int = 1) -> Tensor:
-        return matrix.narrow(0, step * self.streams, count * self.streams)
+    def history(self, name: str, width: int) -> Tensor:
+        """What each step starts from, and then what the last one leaves."""
+        return self.io.scratch(name, (self.steps + 1, self.streams, width))
+
+    def before(self, history: Tensor) -> Tensor:
+        return history.narrow(0, 0, self.steps)
 
     def after(self, history: Tensor) -> Tensor:
-        """The state after each step. A history holds the first state before those."""
-        return self.at(history, 1, self.steps)
+        return history.narrow(0, 1, self.steps)
 
     @property
     def cont(self) -> Tensor:
-        return self.matrix(self.io.bottom[1])
+        """A history that ends in ones, so that the last state is kept whole."""
+        return self.history("cont", 1)
 
 
 class _Recurrent(LayerType):
@@ -193,7 +190,7 @@ class _Recurrent(LayerType):
         return [(*cont, self.num_output), *[state] * self._exposed]
 
     def parameters(self, bottoms: Sequence[Shape]) -> Sequence[DeclaredParameter]:
-        static = self._static().parameters(bottoms[2:3]) if self._has_static(bottoms) else ()
+        static = self._unbiased(1).parameters(bottoms[2:3]) if self._has_static(bottoms) else ()
         feedback = DeclaredParameter((self._width, self.num_output), self.weight_filler)
         return [*self._projection(self._width).parameters(bottoms[:1]), *static, feedback]
 
@@ -209,68 +206,57 @@ class _Recurrent(LayerType):
 
     def forward(self, io: Operands) -> Ops:
         time = _Timeline(io, *io.bottom[1].shape)
-        drive, kept = time.scratch("drive", self._width), time.scratch("kept", self.num_output)
-        yield from self._projection(self._width).forward(self._input_part(time))
+        yield from self._unbiased(2).forward(self._input_part(time))
+        feedback = time.carried("feedback", self._width)
+        terms = [time.sequence("drive", self._width), feedback, with_rank(io.param[1], 3)]
         if self._has_static(io.bottom):
             static = self._static_part(time)
-            yield from self._static().forward(static)
-            by_step = drive.reshape(time.steps, time.streams, self._width)
-            yield Map(by_step, by_step + static.top[0])
+            yield from self._unbiased(1).forward(static)
+            terms += static.top
+        yield Map(time.before(time.cont), io.bottom[1].reshape(time.steps, time.streams, 1))
+        yield Map(time.cont.narrow(0, time.steps, 1), Constant(1))
         histories = self._histories(time)
-        for history, first in zip(histories, self._ends(time, io.bottom), strict=True):
-            yield Map(time.at(history, 0), first)
-        feedback = io.param[self._feedback_index(io)].transpose()
-        for step in range(time.steps):
-            cont, last = time.at(time.cont, step), time.at(histories[0], step)
-            # Unlike a product, this lets a new sequence start clean after a NaN.
-            yield Map(time.at(kept, step), where(equal(cont, 0), 0, last * cont))
-            yield MatMul(time.at(drive, step), time.at(kept, step), feedback, accumulate=True)
-            yield from self._step(time, step)
+        firsts: list[Expr] = [*self._ends(time, io.bottom)]
+        firsts[0] = _continued(firsts[0], time.cont.narrow(0, 0, 1))
+        yield from map(Map, (history.narrow(0, 0, 1) for history in histories), firsts)
+        parts = zip(*(_split(term, self.drives_per_output) for term in terms), strict=True)
+        drives = [sum(others, first) for first, *others in parts]
+        kept, weights = histories[0], with_rank(io.param[self._feedback_index(io)], 3)
+        keep = Map(time.after(kept), _continued(self._hidden(time), time.after(time.cont)))
+        step = MatMul(feedback, time.before(kept), transposed(weights))
+        yield Scan(time.steps, step, (*self._step(time, drives), keep))
         for history, last in zip(histories, self._ends(time, io.top), strict=True):
-            yield Map(last, time.at(history, time.steps))
-        yield from self._output(time)
+            yield Map(last, history.narrow(0, time.steps, 1))
 
     def backward(self, io: Operands) -> Ops:
-        time = _Timeline(io, *io.bottom[1].shape)
-        ddrive, diffs = time.scratch("drive diff", self._width), self._histories(time, " diff")
-        yield from (Map(diff, Constant(0)) for diff in diffs)
-        yield from self._begin_backward(time)
-        for diff, top_diff in zip(diffs, io.top_diff[1:], strict=False):
-            last = time.at(diff, time.steps)
-            yield Map(last, last + time.matrix(top_diff))
-        index = self._feedback_index(io)
-        dkept = io.scratch("kept diff", (time.streams, self.num_output))
-        for step in reversed(range(time.steps)):
-            yield from self._step_backward(time, step)
-            yield MatMul(dkept, time.at(ddrive, step), io.param[index])
-            dlast = time.at(diffs[0], step)
-            yield Map(dlast, dlast + dkept * time.at(time.cont, step))
-        for diff, dx in zip(diffs, io.bottom_diff[len(io.bottom) - self._exposed :], strict=False):
-            if dx:
-                yield Map(time.matrix(dx), time.at(diff, 0))
+        time, index = _Timeline(io, *io.bottom[1].shape), self._feedback_index(io)
+        ddrive, diffs = time.sequence("drive diff", self._width), self._state_diffs(time)
+        lasts: list[Expr] = [*io.top_diff[1:]] or [Constant(0)] * len(diffs)
+        yield from map(Map, diffs, lasts)
+        dhidden = self._hidden(time, " diff") + diffs[0] * time.after(time.cont)
+        step = MatMul(diffs[0], ddrive, with_rank(io.param[index], 3))
+        yield Scan(time.steps, step, tuple(self._step_backward(time, dhidden)), reverse=True)
+        firsts = [diffs[0] * time.cont.narrow(0, 0, 1), *diffs[1:]]
+        exposed = io.bottom_diff[len(io.bottom) - self._exposed :]
+        yield from (Map(dx, diff) for dx, diff in zip(exposed, firsts, strict=False) if dx)
         if dfeedback := io.param_diff[index]:
-            kept = time.scratch("kept", self.num_output)
-            yield MatMul(dfeedback, ddrive.transpose(), kept, accumulate=True)
+            kept = time.before(self._histories(time)[0])
+            yield from product(dfeedback, transposed(ddrive), kept, accumulate=True)
         yield from self._projection(self._width).backward(self._input_part(time))
         if self._has_static(io.bottom):
-            static, by_step = self._static_part(time), (time.streams, self._width)
-            yield Reduce(
-                static.top_diff[0].reshape(1, *by_step), ddrive.reshape(time.steps, *by_step)
-            )
-            yield from self._static().backward(static)
+            static = self._static_part(time)
+            yield Reduce(static.top_diff[0], ddrive)
+            yield from self._unbiased(1).backward(static)
 
-    def _step(self, time: _Timeline, step: int) -> Ops:
-        """From a step's drive to its states."""
+    def _hidden(self, time: _Timeline, part: str = "") -> Tensor:
+        """Each step's hidden state, or the " diff" that it gets from above."""
         raise NotImplementedError
 
-    def _output(self, time: _Timeline) -> Ops:
+    def _step(self, time: _Timeline, drives: Sequence[Expr]) -> Iterator[Map]:
+        """From a step's drives to its states."""
         raise NotImplementedError
 
-    def _begin_backward(self, time: _Timeline) -> Ops:
-        """From the top's diff to that of each step's hidden state."""
-        raise NotImplementedError
-
-    def _step_backward(self, time: _Timeline, step: int) -> Ops:
+    def _step_backward(self, time: _Timeline, dhidden: Expr) -> Iterator[Map]:
         """From the diffs of a step's states to that of its drive."""
         raise NotImplementedError
 
@@ -288,29 +274,33 @@ class _Recurrent(LayerType):
     def _feedback_index(self, io: Operands) -> int:
         return 2 + self._has_static(io.bottom)
 
-    def _histories(self, time: _Timeline, suffix: str = "") -> list[Tensor]:
-        return [time.scratch(name + suffix, self.num_output, 1) for name in self.states]
+    def _histories(self, time: _Timeline) -> list[Tensor]:
+        """That of the hidden state is already multiplied by `cont`, ready for the product."""
+        return [time.history(name, self.num_output) for name in self.states]
 
-    def _ends(self, time: _Timeline, blobs: Sequence[Tensor]) -> Iterator[Tensor]:
+    def _state_diffs(self, time: _Timeline) -> list[Tensor]:
+        return [time.carried(f"{name} diff", self.num_output) for name in self.states]
+
+    def _ends(self, time: _Timeline, blobs: Sequence[Tensor]) -> Sequence[Tensor]:
         """Where the states come from or go to: the last of these blobs, or the carried memory."""
         if state := time.io.state:
-            starts = range(0, state.shape[1], self.num_output)
-            return (state.narrow(1, start, self.num_output) for start in starts)
-        return map(time.matrix, blobs[-self._exposed :])
+            return _split(with_rank(state, 3), len(self.states))
+        return blobs[-self._exposed :]
 
     def _projection(self, width: int) -> InnerProduct:
         fillers = {"weight_filler": self.weight_filler, "bias_filler": self.bias_filler}
         return InnerProduct.model_validate({"num_output": width, "axis": 2, **fillers})
 
-    def _static(self) -> InnerProduct:
-        return self._projection(self._width).model_copy(update={"axis": 1, "bias_term": False})
+    def _unbiased(self, axis: int) -> InnerProduct:
+        """A projection whose bias, if it has one, the cell adds."""
+        return self._projection(self._width).model_copy(update={"axis": axis, "bias_term": False})
 
     def _input_part(self, time: _Timeline) -> Operands:
-        top, diff = (time.scratch(name, self._width) for name in ("drive", "drive diff"))
+        top, diff = (time.sequence(name, self._width) for name in ("drive", "drive diff"))
         return time.io.part("input", top=[top], top_diff=[diff])
 
     def _static_part(self, time: _Timeline) -> Operands:
-        io, shape = time.io, (time.streams, self._width)
+        io, shape = time.io, (1, time.streams, self._width)
         return io.part(
             "static",
             bottom=io.bottom[2:],
@@ -335,34 +325,34 @@ class RNN(_Recurrent):
         readout = self._projection(self.num_output).parameters([(1, 1, self.num_output)])
         return [*super().parameters(bottoms), *readout]
 
-    def _step(self, time: _Timeline, step: int) -> Ops:
-        (hidden,), drive = self._histories(time), time.scratch("drive", self._width)
-        yield Map(time.at(hidden, step + 1), tanh(time.at(drive, step)))
+    def forward(self, io: Operands) -> Ops:
+        yield from super().forward(io)
+        yield from self._projection(self.num_output).forward(self._readout_part(io))
+        yield Map(io.top[0], tanh(io.top[0]))
 
-    def _output(self, time: _Timeline) -> Ops:
-        y = time.io.top[0]
-        yield from self._projection(self.num_output).forward(self._readout_part(time))
-        yield Map(y, tanh(y))
-
-    def _begin_backward(self, time: _Timeline) -> Ops:
-        readout, y = self._readout_part(time), time.io.top[0]
-        yield Map(readout.top_diff[0], time.io.top_diff[0] * (1 - y * y))
+    def backward(self, io: Operands) -> Ops:
+        readout, y = self._readout_part(io), io.top[0]
+        yield Map(readout.top_diff[0], io.top_diff[0] * (1 - y * y))
         yield from self._projection(self.num_output).backward(readout)
+        yield from super().backward(io)
 
-    def _step_backward(self, time: _Timeline, step: int) -> Ops:
-        h, dh = (time.at(self._histories(time, part)[0], step + 1) for part in ("", " diff"))
-        yield Map(time.at(time.scratch("drive diff", self._width), step), dh * (1 - h * h))
+    def _hidden(self, time: _Timeline, part: str = "") -> Tensor:
+        return time.sequence(f"readout's input{part}", self.num_output)
 
-    def _readout_part(self, time: _Timeline) -> Operands:
-        io, shape = time.io, time.io.top[0].shape
-        h, dh = (
-            time.after(self._histories(time, part)[0]).reshape(*shape) for part in ("", " diff")
-        )
+    def _step(self, time: _Timeline, drives: Sequence[Expr]) -> Iterator[Map]:
+        yield Map(self._hidden(time), tanh(drives[0]))
+
+    def _step_backward(self, time: _Timeline, dhidden: Expr) -> Iterator[Map]:
+        h = self._hidden(time)
+        yield Map(time.sequence("drive diff", self._width), dhidden * (1 - h * h))
+
+    def _readout_part(self, io: Operands) -> Operands:
+        time = _Timeline(io, *io.bottom[1].shape)
         return io.part(
             "readout",
-            bottom=[h],
-            bottom_diff=[dh],
-            top_diff=[io.scratch("readout diff", shape)],
+            bottom=[self._hidden(time)],
+            bottom_diff=[self._hidden(time, " diff")],
+            top_diff=[time.sequence("readout diff", self.num_output)],
             param=io.param[-2:],
             param_diff=io.param_diff[-2:],
         )
@@ -384,36 +374,23 @@ class LSTM(_Recurrent):
     states: ClassVar = ("hidden", "memory")
     drives_per_output: ClassVar = GATES
 
-    def _step(self, time: _Timeline, step: int) -> Ops:
-        yield from self._cell(time, step, 1).forward(time.at(self._histories(time)[0], step + 1))
+    def _hidden(self, time: _Timeline, part: str = "") -> Tensor:
+        return time.io.top_diff[0] if part else time.io.top[0]
 
-    def _output(self, time: _Timeline) -> Ops:
-        yield Map(time.matrix(time.io.top[0]), time.after(self._histories(time)[0]))
+    def _step(self, time: _Timeline, drives: Sequence[Expr]) -> Iterator[Map]:
+        yield from map(Map, self._gates(time), _Gates.activated(drives))
+        yield from self._cell(time).forward(self._hidden(time))
 
-    def _begin_backward(self, time: _Timeline) -> Ops:
-        dhidden, cell = self._histories(time, " diff")[0], self._cell(time, 0, time.steps)
-        yield Map(time.after(dhidden), time.matrix(time.io.top_diff[0]))
-        yield from cell.slopes(time.scratch("drive diff", self._width))
-        yield Map(time.scratch("memory slope", self.num_output), cell.memory_slope)
-        yield Map(time.scratch("forget", self.num_output), cell.forget)
+    def _step_backward(self, time: _Timeline, dhidden: Expr) -> Iterator[Map]:
+        cell, later = self._cell(time), self._state_diffs(time)[1]
+        dmemory = cell.memory_diff(later, dhidden)
+        yield from cell.drive_diffs(time.sequence("drive diff", self._width), dmemory, dhidden)
+        yield Map(later, cell.old_diff(dmemory))
 
-    def _step_backward(self, time: _Timeline, step: int) -> Ops:
-        dhidden, dmemory = self._histories(time, " diff")
-        dh, dc = time.at(dhidden, step + 1), time.at(dmemory, step + 1)
-        forget = time.scratch("forget", self.num_output)
-        later: Expr = dc
-        if step + 1 < time.steps:
-            later = time.at(dmemory, step + 2) * time.at(forget, step + 1)
-        yield Map(dc, later + dh * time.at(time.scratch("memory slope", self.num_output), step))
-        yield Cell.weigh_slopes(time.at(time.scratch("drive diff", self._width), step), dc, dh)
-        if step == 0:
-            yield Map(time.at(dmemory, 0), dc * time.at(forget, 0))
+    def _gates(self, time: _Timeline) -> list[Tensor]:
+        """They take the place of their drives."""
+        return _split(time.sequence("drive", self._width), GATES)
 
-    def _cell(self, time: _Timeline, step: int, count: int) -> Cell:
-        memory = self._histories(time)[1]
-        return Cell(
-            drive=time.at(time.scratch("drive", self._width), step, count),
-            cont=time.at(time.cont, step, count),
-            old=time.at(memory, step, count),
-            new=time.at(memory, step + 1, count),
-        )
+    def _cell(self, time: _Timeline) -> _Cell:
+        gates, memory = _Gates(*self._gates(time)), self._histories(time)[1]
+        return _Cell(gates, time.before(time.cont), time.before(memory), time.after(memory))

@@ -48,6 +48,7 @@ GENERATED_BINDERS: Mapping[type[ops.Op], Callable[[OpenMpPool, Any, Buffers], La
 ONEDNN_BINDERS: Mapping[type[ops.Op], Callable[[Engine, Any, Buffers], Launch]] = {
     ops.Map: convolution.bind_reorder,
     ops.MatMul: products.bind_matmul,
+    ops.Scan: products.bind_scan,
     ops.ConvForward: convolution.bind_forward,
     ops.ConvBackwardData: convolution.bind_backward_data,
     ops.ConvBackwardWeights: convolution.bind_backward_weights,

@@ -6,10 +6,15 @@ product at a time, and first copies all of `b`, which few rows of `a` do not rep
 
 import functools
 from contextlib import suppress
+from dataclasses import replace
+from itertools import pairwise
 
-from grouphead.backends.base import Buffers, Launch, Packable, view
+from grouphead.backends.base import Buffers, Launch, Packable, Placer, in_order, view
 from grouphead.backends.cpu.engine import Attributes, Engine, views
+from grouphead.backends.cpu.jit import OpenMpPool
 from grouphead.backends.cpu.library import ArgumentRole, Dims, UnsupportedError
+from grouphead.backends.cpu.loops import prepare_loop
+from grouphead.backends.scans import bind_steps
 from grouphead.ir import ops
 from grouphead.ir.products import for_blas
 from grouphead.ir.tensors import Tensor
@@ -47,6 +52,8 @@ def _bind_primitive(engine: Engine, op: ops.MatMul, memory: Buffers) -> Launch:
     batches = zip(op.out.shape[:-2], a.shape, b.shape, strict=False)
     if len(op.out.shape) > len(Dims()) or any(length > max(given) for length, *given in batches):
         raise UnsupportedError("the batch has too many axes, or one that only the output has")
+    if not all(map(_is_nested, (op.out, a, b))):
+        raise UnsupportedError("oneDNN takes no axes that interleave")
     layouts = (engine.layout(a), engine.layout(b), None, engine.layout(op.out))
     plan = engine.plan("matmul", *layouts, attributes=Attributes(add=op.accumulate))
     tensors = {ArgumentRole.SRC: a, ArgumentRole.WEIGHTS: b, ArgumentRole.DST: op.out}
@@ -58,6 +65,30 @@ def _bind_packed(engine: Engine, op: ops.MatMul, memory: Buffers, constant: Pack
     plan = engine.plan("matmul", *layouts, attributes=Attributes(add=op.accumulate))
     arrays = views({ArgumentRole.SRC: op.a, ArgumentRole.DST: op.out}, memory)
     return plan.bind({**arrays, ArgumentRole.WEIGHTS: plan.packed(op.b, constant)})
+
+
+def bind_scan(engine: Engine, op: ops.Scan, memory: Buffers) -> Launch:
+    """The weights are packed once for all the steps."""
+    out, a, b = for_blas(replace(op.product, a=op.product.a.narrow(0, 0, 1)))
+    layouts = (engine.layout(a), engine.any_layout(b.shape), None, engine.layout(out))
+    plan = engine.plan("matmul", *layouts)
+    packed = engine.staging.take(plan.size(ArgumentRole.WEIGHTS))
+    reorder = engine.reorder(engine.layout(b), plan.layout(ArgumentRole.WEIGHTS))
+    pack = reorder.bind({ArgumentRole.SRC: view(b, memory), ArgumentRole.DST: packed})
+
+    def prepare_product(step: ops.MatMul) -> Placer:
+        tensors = {ArgumentRole.SRC: step.a, ArgumentRole.DST: step.out}
+        return lambda moved: plan.bind({**views(tensors, moved), ArgumentRole.WEIGHTS: packed})
+
+    def prepare_cell(cell: ops.FusedLoop) -> Placer:
+        return prepare_loop(OpenMpPool(engine.library), cell.members, fewest=1)
+
+    return in_order([pack, bind_steps(op, memory, prepare_product, prepare_cell)])
+
+
+def _is_nested(stack: Tensor) -> bool:
+    axes = sorted(axis for axis in zip(stack.strides, stack.shape, strict=True) if axis[1] > 1)
+    return all(stride * length <= outer for (stride, length), (outer, _) in pairwise(axes))
 
 
 def _unrepeated(stack: Tensor) -> Tensor:

@@ -42,6 +42,7 @@ _BINDERS: Mapping[type[ops.Op], Callable[[Gpu, Any, Buffers], Launch]] = {
     ops.FusedLoop: loops.bind_loop,
     ops.LoopWithEpilogue: loops.bind_loop,
     ops.MatMul: dense.bind_matmul,
+    ops.Scan: dense.bind_scan,
     ops.Uniform: dense.bind_uniform,
     ops.UpdateWeights: dense.bind_update,
     ops.ConvForward: convolution.bind_forward,

@@ -33,6 +33,7 @@ BINDERS: Mapping[type[ops.Op], Binder] = {
     ops.FusedLoop: elementwise.bind_loop,
     ops.LoopWithEpilogue: elementwise.bind_loop,
     ops.MatMul: dense.bind_matmul,
+    ops.Scan: dense.bind_scan,
     ops.Uniform: dense.bind_uniform,
     ops.UpdateWeights: dense.bind_update,
     ops.ConvForward: convolution.bind_forward,

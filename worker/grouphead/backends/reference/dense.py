@@ -1,11 +1,14 @@
 """Ops on plain matrices and flat buffers, among them the solvers' update rules."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from grouphead.backends.base import Buffers, HostArray, Launch, view
+from grouphead.backends.reference.elementwise import bind_loop
+from grouphead.backends.scans import bind_steps
 from grouphead.ir import ops
 
 
@@ -14,6 +17,12 @@ def bind_matmul(op: ops.MatMul, memory: Buffers) -> Launch:
     if op.accumulate:
         return lambda: np.add(out, a @ b, out=out)
     return lambda: np.matmul(a, b, out=out)
+
+
+def bind_scan(op: ops.Scan, memory: Buffers) -> Launch:
+    return bind_steps(
+        op, memory, lambda step: partial(bind_matmul, step), lambda cell: partial(bind_loop, cell)
+    )
 
 
 def bind_uniform(op: ops.Uniform, memory: Buffers) -> Launch:

@@ -40,6 +40,7 @@ from grouphead.ir.ops.images import (
     PoolGeometry,
 )
 from grouphead.ir.ops.indexing import Gather, Load, RegionMax, RegionMaxBackward, ScatterAdd, TopK
+from grouphead.ir.ops.scan import Scan
 
 __all__ = [
     "LONGEST_SIDE",
@@ -72,6 +73,7 @@ __all__ = [
     "RegionMax",
     "RegionMaxBackward",
     "Rule",
+    "Scan",
     "ScatterAdd",
     "SoftmaxForward",
     "Span",

@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
 from grouphead.backends.base import Buffers, HostArray, Launch, in_order
+from grouphead.backends.cuda.binders.loops import bind_loop
 from grouphead.backends.cuda.cublas import Matrix
 from grouphead.backends.cuda.gpu import Gpu, locate, pack_width
 from grouphead.backends.cuda.launching import THREADS, Kernel, blocks, element_count
+from grouphead.backends.scans import bind_steps
 from grouphead.ir import ops
 from grouphead.ir.products import for_blas
 from grouphead.ir.tensors import Tensor
@@ -46,6 +49,11 @@ def bind_matmul(gpu: Gpu, op: ops.MatMul, memory: Buffers) -> Launch:
     return in_order(
         [bind([_strided(x, at, along, memory) for x in stacks], batch[along]) for at in starts]
     )
+
+
+def bind_scan(gpu: Gpu, op: ops.Scan, memory: Buffers) -> Launch:
+    prepare_cell = partial(bind_loop.prepare, gpu)
+    return bind_steps(op, memory, lambda step: partial(bind_matmul, gpu, step), prepare_cell)
 
 
 def _matrix(stack: Tensor, memory: Buffers) -> Matrix:
