@@ -8,9 +8,9 @@ import pytest
 from grouphead.backends.base import view
 from grouphead.backends.reference.backend import ReferenceBackend
 from grouphead.ir.ops import MatMul
-from grouphead.ir.products import for_blas, is_matrix, product, transposed
+from grouphead.ir.products import for_blas, product, transposed
 from grouphead.ir.tensors import Tensor
-from grouphead.ir.views import permuted, reshaped
+from grouphead.ir.views import is_matrix, permuted, reshaped, seen_through
 
 
 def scattered(rng, shape):
@@ -73,3 +73,27 @@ def test_a_reshape_is_a_view_exactly_where_numpy_makes_one():
         assert (found is not None) == np.shares_memory(expected, memory[tensor.storage])
         if found:
             np.testing.assert_array_equal(view(found, memory), expected)
+
+
+def test_a_part_of_a_copy_is_found_in_its_source():
+    rng, found = np.random.default_rng(0), 0
+    for _ in range(1000):
+        source = scattered(rng, rng.choice([1, 2, 4, 6], 3).tolist())
+        order = rng.permutation(3).tolist()
+        copy = Tensor.new("copy", tuple(source.shape[axis] for axis in order))
+        flat, copy = copy.reshape(copy.size), permuted(copy, np.argsort(order).tolist())
+        memory = {each.storage: np.arange(each.storage.size) for each in (source, copy)}
+        view(copy, memory)[...] = view(source, memory)
+        rows = int(rng.choice([n for n in range(1, 9) if copy.size % n == 0]))
+        width = copy.size // rows
+        # Some parts start within a row of the storage, and so run over its end.
+        skipped = int(rng.integers(width)) if rows > 1 and rng.random() < 0.3 else 0
+        rows -= bool(skipped)
+        part = flat.narrow(0, skipped, rows * width).reshape(rows, width)
+        start = int(rng.integers(width))
+        part = part.narrow(1, start, int(rng.integers(width - start)) + 1)
+        part = transposed(part) if rng.random() < 0.5 else part
+        if seen := seen_through(part, copy, source):
+            np.testing.assert_array_equal(view(seen, memory), view(part, memory))
+            found += 1
+    assert found > 300

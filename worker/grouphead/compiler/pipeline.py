@@ -22,6 +22,7 @@ from grouphead.compiler.passes.memory_plan import MemoryPlan, Reuse, plan_memory
 from grouphead.compiler.passes.padding import pad_channels
 from grouphead.compiler.passes.pooling_fusion import fuse_poolings
 from grouphead.compiler.passes.precision import use_bfloat16
+from grouphead.compiler.passes.views import use_views
 from grouphead.compiler.program import Program
 from grouphead.ir.shapes import Shape
 from grouphead.ir.wiring import Value
@@ -61,6 +62,7 @@ def compile_program(
     if passes.fuse:
         program = fuse_attention(separate_versions(decompose_normalization(program)))
         program = fuse_convolutions(inline_maps(program), folds_once=passes.constants)
+        program = use_views(program)
     if passes.post_ops:
         program = fuse_post_ops(program)
     if passes.recompute:

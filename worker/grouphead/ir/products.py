@@ -7,26 +7,18 @@ from dataclasses import replace
 from grouphead.ir.ops import Map, MatMul, Op
 from grouphead.ir.shapes import Shape, broadcast_shapes
 from grouphead.ir.tensors import Tensor
-from grouphead.ir.views import expanded, merged_axes, permuted, reshaped, with_rank
+from grouphead.ir.views import (
+    expanded,
+    is_matrix,
+    merged_axes,
+    permuted,
+    reshaped,
+    row_pitch,
+    transposed,
+    with_rank,
+)
 
-
-def transposed(stack: Tensor) -> Tensor:
-    """The tensor with its last two axes swapped."""
-    rank = len(stack.shape)
-    return permuted(stack, (*range(rank - 2), rank - 1, rank - 2))
-
-
-def row_pitch(stack: Tensor) -> int | None:
-    """The leading dimension of the matrices in the last two axes, if they lie row by row."""
-    (rows, columns), (pitch, step) = stack.shape[-2:], stack.strides[-2:]
-    pitch = pitch if rows > 1 else columns
-    return pitch if (step == 1 or columns == 1) and pitch >= columns else None
-
-
-def is_matrix(stack: Tensor) -> bool:
-    """Whether `MatMul` takes the tensor as it lies."""
-    is_forwards = min(stack.strides) >= 0
-    return is_forwards and (row_pitch(stack) or row_pitch(transposed(stack))) is not None
+__all__ = ["for_blas", "product", "transposed"]
 
 
 def product(out: Tensor, a: Tensor, b: Tensor, accumulate: bool = False) -> Iterator[Op]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 from grouphead.ir.shapes import Shape, contiguous_strides
 from grouphead.ir.tensors import Tensor
@@ -11,6 +12,12 @@ from grouphead.ir.tensors import Tensor
 def permuted(tensor: Tensor, order: Sequence[int]) -> Tensor:
     shape, strides = (tuple(each[i] for i in order) for each in (tensor.shape, tensor.strides))
     return replace(tensor, shape=shape, strides=strides)
+
+
+def transposed(stack: Tensor) -> Tensor:
+    """The tensor with its last two axes swapped."""
+    rank = len(stack.shape)
+    return permuted(stack, (*range(rank - 2), rank - 1, rank - 2))
 
 
 def with_rank(tensor: Tensor, rank: int) -> Tensor:
@@ -48,6 +55,43 @@ def reshaped(tensor: Tensor, shape: Shape) -> Tensor | None:
         strides.append(stride)
         left, stride = left // length, stride * length
     return replace(tensor, shape=shape, strides=tuple(reversed(strides)))
+
+
+def seen_through(tensor: Tensor, copy: Tensor, source: Tensor) -> Tensor | None:
+    """The tensor's elements in `source`, if strides reach them there.
+
+    `copy` holds the values of `source`, and is all of the tensor's storage.
+    """
+    outermost_first = sorted(range(len(copy.shape)), key=lambda axis: -copy.strides[axis])
+    axes = [axis for axis, length in enumerate(tensor.shape) if length > 1 and tensor.strides[axis]]
+    axes.sort(key=lambda axis: -tensor.strides[axis])
+    # The tensor must be a box within the storage, cut into axes at the tensor's own strides.
+    steps = [copy.size, *(tensor.strides[axis] for axis in axes), 1]
+    if any(step < 0 or outer % step for outer, step in pairwise(steps)):
+        return None
+    lengths = tuple(outer // step for outer, step in pairwise(steps))
+    whole = reshaped(permuted(source, outermost_first), lengths)
+    corner = [tensor.offset % outer // step for outer, step in pairwise(steps)]
+    ends = (start + tensor.shape[axis] for start, axis in zip(corner, axes, strict=False))
+    if whole is None or any(end > length for end, length in zip(ends, lengths, strict=False)):
+        return None
+    found = dict(zip(axes, whole.strides, strict=False))
+    strides = tuple(found.get(axis, stride) for axis, stride in enumerate(tensor.strides))
+    offset = sum(start * stride for start, stride in zip(corner, whole.strides, strict=True))
+    return Tensor(tensor.shape, source.storage, strides, source.offset + offset)
+
+
+def row_pitch(stack: Tensor) -> int | None:
+    """The leading dimension of the matrices in the last two axes, if they lie row by row."""
+    (rows, columns), (pitch, step) = stack.shape[-2:], stack.strides[-2:]
+    pitch = pitch if rows > 1 else columns
+    return pitch if (step == 1 or columns == 1) and pitch >= columns else None
+
+
+def is_matrix(stack: Tensor) -> bool:
+    """Whether `MatMul` takes the tensor as it lies."""
+    is_forwards = min(stack.strides) >= 0
+    return is_forwards and (row_pitch(stack) or row_pitch(transposed(stack))) is not None
 
 
 def packed_strides(tensor: Tensor) -> Shape:

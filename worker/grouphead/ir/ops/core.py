@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from grouphead.ir.expressions import Expr, leaves, replace_leaves
 from grouphead.ir.tensors import Tensor
+from grouphead.ir.views import is_matrix
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,10 @@ class Op:
         """The inputs, and the outputs that are added to."""
         adds = self.adds_to_outputs
         return (tensor for name, tensor in self.operands() if adds or name not in self.outputs)
+
+    def takes_view(self, name: str, tensor: Tensor) -> bool:
+        """Whether the op is as quick with a tensor of these strides in the field `name`."""
+        return False
 
     def with_tensors(self, change: Callable[[Tensor], Tensor]) -> Self:
         """A copy in which `change` has replaced each tensor."""
@@ -103,6 +108,9 @@ class MatMul(Op):
     a: Tensor
     b: Tensor
     accumulate: bool = False
+
+    def takes_view(self, name: str, tensor: Tensor) -> bool:
+        return is_matrix(tensor)
 
 
 @dataclass(frozen=True)
