@@ -9,21 +9,20 @@ from pydantic import AfterValidator, Field, model_validator
 from grouphead.ir.expressions import (
     Constant,
     Expr,
+    Function,
     absolute,
     clamp,
     erf,
     exp,
     log,
     maximum,
-    minimum,
     power,
     sigmoid,
-    sign,
     softplus,
     tanh,
     where,
 )
-from grouphead.ir.ops import Map, Reduce
+from grouphead.ir.ops import Map
 from grouphead.ir.shapes import Shape, describe
 from grouphead.ir.tensors import Tensor
 from grouphead.layers.base import (
@@ -41,20 +40,13 @@ from grouphead.spec.net import Phase
 
 
 class Pointwise(LayerType):
-    """A function of one number, and its derivative given both the number and the result."""
+    """A function of one number."""
 
     def function(self, x: Expr) -> Expr:
         raise NotImplementedError
 
-    def derivative(self, x: Expr, y: Expr) -> Expr:
-        raise NotImplementedError
-
     def forward(self, io: Operands) -> Ops:
         yield Map(io.top[0], self.function(io.bottom[0]))
-
-    def backward(self, io: Operands) -> Ops:
-        if dx := io.bottom_diff[0]:
-            yield Map(dx, io.top_diff[0] * self.derivative(io.bottom[0], io.top[0]))
 
 
 @register
@@ -67,9 +59,11 @@ class ReLU(Pointwise):
     def function(self, x: Expr) -> Expr:
         return where(x > 0, x, x * self.negative_slope) if self.negative_slope else maximum(x, 0)
 
-    def derivative(self, x: Expr, y: Expr) -> Expr:
-        # Reading the top where that is enough leaves the bottom's memory free for reuse.
-        return where(x > 0, 1, self.negative_slope) if self.negative_slope else y > 0
+    def backward(self, io: Operands) -> Ops:
+        # Caffe's slope at 0 is that of the left side. Reading only the top frees the bottom.
+        if dx := io.bottom_diff[0]:
+            (x,), (y,), left = io.bottom, io.top, self.negative_slope
+            yield Map(dx, io.top_diff[0] * (where(x > 0, 1, left) if left else y > 0))
 
 
 @register
@@ -87,14 +81,7 @@ class PReLU(LayerType):
 
     def forward(self, io: Operands) -> Ops:
         (x,) = io.bottom
-        yield Map(io.top[0], maximum(x, 0) + minimum(x, 0) * io.param[0].per_channel(x))
-
-    def backward(self, io: Operands) -> Ops:
-        (x,), (dy,) = io.bottom, io.top_diff
-        if dslope := io.param_diff[0]:
-            yield Reduce(dslope.per_channel(x), dy * minimum(x, 0), accumulate=True)
-        if dx := io.bottom_diff[0]:
-            yield Map(dx, dy * where(x > 0, 1, io.param[0].per_channel(x)))
+        yield Map(io.top[0], where(x > 0, x, x * io.param[0].per_channel(x)))
 
 
 @register
@@ -104,10 +91,7 @@ class ELU(Pointwise):
     alpha: float = 1
 
     def function(self, x: Expr) -> Expr:
-        return maximum(x, 0) + self.alpha * (exp(minimum(x, 0)) - 1)
-
-    def derivative(self, x: Expr, y: Expr) -> Expr:
-        return where(x > 0, 1, y + self.alpha)
+        return where(x > 0, x, self.alpha * Function.EXPM1(x))
 
 
 @register
@@ -119,9 +103,6 @@ class Sigmoid(Pointwise):
     def function(self, x: Expr) -> Expr:
         return sigmoid(x)
 
-    def derivative(self, x: Expr, y: Expr) -> Expr:
-        return y * (1 - y)
-
 
 @register
 class TanH(Pointwise):
@@ -132,9 +113,6 @@ class TanH(Pointwise):
     def function(self, x: Expr) -> Expr:
         return tanh(x)
 
-    def derivative(self, x: Expr, y: Expr) -> Expr:
-        return 1 - y * y
-
 
 @register
 class Swish(Pointwise):
@@ -144,9 +122,6 @@ class Swish(Pointwise):
 
     def function(self, x: Expr) -> Expr:
         return x * sigmoid(x * self.beta)
-
-    def derivative(self, x: Expr, y: Expr) -> Expr:
-        return y * self.beta + sigmoid(x * self.beta) * (1 - y * self.beta)
 
 
 _GELU_LINEAR = math.sqrt(8 / math.pi)
@@ -166,14 +141,6 @@ class GELU(Pointwise):
     def function(self, x: Expr) -> Expr:
         return x * self._chance(x)
 
-    def derivative(self, x: Expr, y: Expr) -> Expr:
-        chance = self._chance(x)
-        if self.approximate == "tanh":
-            density = chance * (1 - chance) * (x * x * (3 * _GELU_CUBIC) + _GELU_LINEAR)
-        else:
-            density = exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
-        return chance + x * density
-
     def _chance(self, x: Expr) -> Expr:
         if self.approximate == "tanh":
             return sigmoid(x * (x * x * _GELU_CUBIC + _GELU_LINEAR))
@@ -186,9 +153,6 @@ class BNLL(Pointwise):
 
     def function(self, x: Expr) -> Expr:
         return softplus(x)
-
-    def derivative(self, x: Expr, y: Expr) -> Expr:
-        return sigmoid(x)
 
 
 @register
@@ -207,8 +171,11 @@ class Clip(Pointwise):
     def function(self, x: Expr) -> Expr:
         return clamp(x, self.min, self.max)
 
-    def derivative(self, x: Expr, y: Expr) -> Expr:
-        return (x >= self.min) * (x <= self.max)
+    def backward(self, io: Operands) -> Ops:
+        # As in Caffe, the whole gradient passes at either bound.
+        if dx := io.bottom_diff[0]:
+            (x,) = io.bottom
+            yield Map(dx, io.top_diff[0] * ((x >= self.min) * (x <= self.max)))
 
 
 @register
@@ -288,9 +255,6 @@ class AbsVal(Pointwise):
     def function(self, x: Expr) -> Expr:
         return absolute(x)
 
-    def derivative(self, x: Expr, y: Expr) -> Expr:
-        return sign(x)
-
 
 class _OfLine(Pointwise):
     scale: float = 1
@@ -309,12 +273,6 @@ class Power(_OfLine):
     def function(self, x: Expr) -> Expr:
         return power(self._line(x) if self.scale else Constant(self.shift), self.power)
 
-    def derivative(self, x: Expr, y: Expr) -> Expr:
-        factor = self.power * self.scale
-        if factor == 0 or self.power == 1:
-            return Constant(factor)
-        return power(self._line(x), self.power - 1) * factor
-
 
 @register
 class Exp(_OfLine):
@@ -325,9 +283,6 @@ class Exp(_OfLine):
     def function(self, x: Expr) -> Expr:
         return exp(self._line(x) * _log_of(self.base))
 
-    def derivative(self, x: Expr, y: Expr) -> Expr:
-        return y * (self.scale * _log_of(self.base))
-
 
 @register
 class Log(_OfLine):
@@ -337,6 +292,3 @@ class Log(_OfLine):
 
     def function(self, x: Expr) -> Expr:
         return log(self._line(x)) * (1 / _log_of(self.base))
-
-    def derivative(self, x: Expr, y: Expr) -> Expr:
-        return (self.scale / _log_of(self.base)) / self._line(x)

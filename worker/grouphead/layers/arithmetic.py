@@ -211,11 +211,6 @@ class _Broadcast(LayerType):
             return small.reshape(*[1] * rank)
         return small.reshape(*((1,) * (self.axis % rank) + small.shape + (1,) * rank)[:rank])
 
-    def _small_gradient(self, io: Operands, terms: Expr) -> Ops:
-        is_learned = len(io.bottom) == 1
-        if diff := io.param_diff[0] if is_learned else io.bottom_diff[1]:
-            yield Reduce(self._spread(diff, io), terms, accumulate=is_learned)
-
     def _small(self, io: Operands) -> Tensor:
         return self._spread([*io.bottom, *io.param][1], io)
 
@@ -242,14 +237,6 @@ class Scale(_Broadcast):
         scaled = io.bottom[0] * self._small(io)
         yield Map(io.top[0], scaled + self._spread(io.param[-1], io) if self.bias_term else scaled)
 
-    def backward(self, io: Operands) -> Ops:
-        (dy,) = io.top_diff
-        if self.bias_term and (dbias := io.param_diff[-1]):
-            yield Reduce(self._spread(dbias, io), dy, accumulate=True)
-        yield from self._small_gradient(io, dy * io.bottom[0])
-        if dx := io.bottom_diff[0]:
-            yield Map(dx, dy * self._small(io))
-
 
 @register
 class Bias(_Broadcast):
@@ -265,8 +252,3 @@ class Bias(_Broadcast):
 
     def forward(self, io: Operands) -> Ops:
         yield Map(io.top[0], io.bottom[0] + self._small(io))
-
-    def backward(self, io: Operands) -> Ops:
-        yield from self._small_gradient(io, io.top_diff[0])
-        if dx := io.bottom_diff[0]:
-            yield Map(dx, io.top_diff[0])

@@ -112,19 +112,6 @@ class _Filtering(_Sliding):
         for x, y in zip(io.bottom, io.top, strict=True):
             yield ops.ConvForward(geometry, self._image(x), weights, bias, self._image(y))
 
-    def backward(self, io: Operands) -> Ops:
-        geometry, weights = self._lifted_geometry(io), self._filters(io.param[0])
-        dweights, dbias = io.param_diff[0], io.param_diff[1] if self.bias_term else None
-        for x, dx, top_diff in zip(io.bottom, io.bottom_diff, io.top_diff, strict=True):
-            dy = self._image(top_diff)
-            if dweights:
-                dfilters = self._filters(dweights)
-                yield ops.ConvBackwardWeights(geometry, self._image(x), dy, dfilters, dbias)
-            elif dbias:
-                yield ops.Reduce(dbias.per_channel(dy), dy, accumulate=True)
-            if dx:
-                yield ops.ConvBackwardData(geometry, dy, weights, self._image(dx))
-
     def _groups(self, channels: int) -> int:
         return self.group
 
@@ -183,18 +170,6 @@ class Deconvolution(_Filtering):
             yield ops.ConvBackwardData(geometry, self._image(x), weights, y)
             if self.bias_term:
                 yield ops.Map(y, y + io.param[1].per_channel(y))
-
-    def backward(self, io: Operands) -> Ops:
-        geometry, weights = self._lifted_geometry(io), self._filters(io.param[0])
-        for x, dx, top_diff in zip(io.bottom, io.bottom_diff, io.top_diff, strict=True):
-            dy = self._image(top_diff)
-            if dweights := io.param_diff[0]:
-                dfilters = self._filters(dweights)
-                yield ops.ConvBackwardWeights(geometry, dy, self._image(x), dfilters, None)
-            if self.bias_term and (dbias := io.param_diff[1]):
-                yield ops.Reduce(dbias.per_channel(dy), dy, accumulate=True)
-            if dx:
-                yield ops.ConvForward(geometry, dy, weights, None, self._image(dx))
 
     def _top_image(self, image: Shape) -> Shape:
         extent, geometry = self._extent(len(image)), self._geometry(len(image))

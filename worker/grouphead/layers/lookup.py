@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import model_validator
 
 from grouphead.ir import expressions
-from grouphead.ir.ops import Gather, Load, Map, Reduce, ScatterAdd
+from grouphead.ir.ops import Gather, Load, Map
 from grouphead.ir.shapes import Shape, describe
 from grouphead.ir.tensors import Tensor
 from grouphead.layers.base import BlobShape, DeclaredParameter, LayerType, Operands, Ops, ShapeError
@@ -50,13 +50,6 @@ class Embed(LayerType):
         if self.bias_term:
             yield Map(y, y + io.param[1])
 
-    def backward(self, io: Operands) -> Ops:
-        (words,), dy = io.bottom, self._vectors(io.top_diff[0])
-        if dweights := io.param_diff[0]:
-            yield ScatterAdd(dy, words.reshape(words.size), _rows(dweights))
-        if self.bias_term and (dbias := io.param_diff[1]):
-            yield Reduce(self._vectors(dbias), dy, accumulate=True)
-
     def _vectors(self, tensor: Tensor) -> Tensor:
         return tensor.reshape(1, tensor.size // self.num_output, self.num_output)
 
@@ -85,11 +78,6 @@ class BatchReindex(LayerType):
     def forward(self, io: Operands) -> Ops:
         yield Gather(_rows(io.bottom[0]), io.bottom[1], _rows(io.top[0]))
 
-    def backward(self, io: Operands) -> Ops:
-        if dx := io.bottom_diff[0]:
-            yield Map(_rows(dx), expressions.Constant(0))
-            yield ScatterAdd(_rows(io.top_diff[0]), io.bottom[1], _rows(dx))
-
 
 def _rows(tensor: Tensor) -> Tensor:
     return tensor.reshape(1, tensor.shape[0], math.prod(tensor.shape[1:]))
@@ -110,10 +98,6 @@ class Parameter(LayerType):
 
     def forward(self, io: Operands) -> Ops:
         yield Map(io.top[0], io.param[0])
-
-    def backward(self, io: Operands) -> Ops:
-        if diff := io.param_diff[0]:
-            yield Map(diff, diff + io.top_diff[0])
 
 
 @register
@@ -174,8 +158,3 @@ class Constant(LayerType):
         if not self.learn:
             yield Load(blob, np.array(self.values, np.float32).tobytes())
         yield Map(io.top[0], blob)
-
-    def backward(self, io: Operands) -> Ops:
-        if self.learn and (diff := io.param_diff[0]):
-            copies = io.top_diff[0].reshape(io.top[0].size // diff.size, diff.size)
-            yield Reduce(diff.reshape(1, diff.size), copies, accumulate=True)

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from grouphead.ir.expressions import Constant
-from grouphead.ir.ops import Map, Reduce
+from grouphead.ir.ops import Map
 from grouphead.ir.shapes import Shape, describe
 from grouphead.ir.tensors import Tensor
 from grouphead.layers.base import LayerType, Operands, Ops, ShapeError
@@ -62,7 +62,7 @@ class Pad(LayerType):
     def forward(self, io: Operands) -> Ops:
         (x,), (y,) = io.bottom, io.top
         if self.mode != "CONSTANT":
-            for source, target in self._copies(self._stages(x, y, io, "values")):
+            for source, target in self._copies(self._stages(x, y, io)):
                 yield Map(target, source)
             return
         source, target = self._overlap(x, y)
@@ -70,29 +70,16 @@ class Pad(LayerType):
             yield Map(y, Constant(self.value))
         yield Map(target, source)
 
-    def backward(self, io: Operands) -> Ops:
-        (dx,), (dy,) = io.bottom_diff, io.top_diff
-        if dx is None:
-            return
-        if self.mode == "CONSTANT":
-            yield Map(dx, Constant(0))
-            yield Map(*self._overlap(dx, dy))
-            return
-        stages = self._stages(dx, dy, io, "diff")
-        yield from (Map(stage, Constant(0)) for stage in stages[:-1])
-        for source, target in reversed(list(self._copies(stages))):
-            yield Reduce(source, target, accumulate=True)
-
     def _overlap(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         for axis, (before, after) in enumerate(self.margins(x.shape)):
             length = x.shape[axis] + min(before, 0) + min(after, 0)
             x, y = x.narrow(axis, max(-before, 0), length), y.narrow(axis, max(before, 0), length)
         return x, y
 
-    def _stages(self, x: Tensor, y: Tensor, io: Operands, name: str) -> list[Tensor]:
+    def _stages(self, x: Tensor, y: Tensor, io: Operands) -> list[Tensor]:
         """From `x` to `y`, growing along one axis at a time."""
         grown = [axis for axis, length in enumerate(x.shape) if length != y.shape[axis]]
-        between = (io.scratch(f"{name} {a}", y.shape[:a] + x.shape[a:]) for a in grown[1:])
+        between = (io.scratch(f"values {a}", y.shape[:a] + x.shape[a:]) for a in grown[1:])
         return [x, *between, y]
 
     def _copies(self, stages: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:

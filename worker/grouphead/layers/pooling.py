@@ -4,7 +4,6 @@ import functools
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
@@ -187,19 +186,14 @@ class SPP(LayerType):
         return [(shape[0], sum(math.prod(grid[1:]) for grid in grids))]
 
     def forward(self, io: Operands) -> Ops:
-        for pooling, level, place in self._parts(io, io.top[0]):
-            yield from pooling.forward(level)
-            yield ops.Map(place, level.top[0].reshape(*place.shape))
-
-    def backward(self, io: Operands) -> Ops:
-        if dx := io.bottom_diff[0]:
-            for number, (pooling, level, place) in enumerate(self._parts(io, io.top_diff[0])):
-                dy = level.scratch("top diff", level.top[0].shape)
-                term = level.scratch("bottom diff", dx.shape) if number else dx
-                yield ops.Map(dy.reshape(*place.shape), place)
-                yield from pooling.backward(replace(level, top_diff=[dy], bottom_diff=[term]))
-                if number:
-                    yield ops.Map(dx, dx + term)
+        (top,), start = io.top, 0
+        rows = top.reshape(top.shape[0], math.prod(top.shape[1:]))
+        for level, (pooling, grid) in enumerate(self._levels(io.bottom[0].shape)):
+            name, size = f"level {level}", math.prod(grid[1:])
+            pooled, stream = io.scratch(name, grid), io.random_stream ^ level << _LEVEL_BITS
+            yield from pooling.forward(io.part(name, top=[pooled], random_stream=stream))
+            yield ops.Map(rows.narrow(1, start, size), pooled.reshape(grid[0], size))
+            start += size
 
     def is_random(self, phase: Phase) -> bool:
         return phase == Phase.TRAIN and self.pool == "STOCHASTIC"
@@ -221,16 +215,6 @@ class SPP(LayerType):
                 pool=self.pool, kernel_size=kernel, stride=kernel, pad=pad
             )
             yield pooling, pooling.top_shapes([shape], 1)[0]
-
-    def _parts(self, io: Operands, whole: Tensor) -> Iterator[tuple[Pooling, Operands, Tensor]]:
-        """Each level's pooling, its operands, and its place in the top or the top's diff."""
-        rows, start = whole.reshape(whole.shape[0], math.prod(whole.shape[1:])), 0
-        for level, (pooling, grid) in enumerate(self._levels(io.bottom[0].shape)):
-            name, size = f"level {level}", math.prod(grid[1:])
-            stream = io.random_stream ^ level << _LEVEL_BITS
-            operands = io.part(name, top=[io.scratch(name, grid)], random_stream=stream)
-            yield pooling, operands, rows.narrow(1, start, size)
-            start += size
 
 
 @register

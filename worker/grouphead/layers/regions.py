@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 
 from grouphead.ir.expressions import Expr, Position, clamp, maximum, trunc
-from grouphead.ir.ops import Map, RegionMax, RegionMaxBackward
+from grouphead.ir.ops import Map, RegionMax
 from grouphead.ir.shapes import Shape, describe
 from grouphead.ir.tensors import Tensor
 from grouphead.layers.base import LayerType, Operands, Ops, ShapeError, require_image
@@ -57,11 +57,6 @@ class ROIPooling(LayerType):
             for side, edge in enumerate((trunc(number * size), _ceiling((number + 1) * size))):
                 yield Map(bins.narrow(2, side, 1), clamp(first + edge, 0, length))
         yield RegionMax(x, images, rows, columns, io.top[0], io.scratch("choices", io.top[0].shape))
-
-    def backward(self, io: Operands) -> Ops:
-        if dx := io.bottom_diff[0]:
-            (dy,) = io.top_diff
-            yield RegionMaxBackward(dy, *self._bins(io), io.scratch("choices", dy.shape), dx)
 
     def _bins(self, io: Operands) -> tuple[Tensor, Tensor, Tensor]:
         count = io.bottom[1].shape[0]

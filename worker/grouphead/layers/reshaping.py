@@ -7,8 +7,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from grouphead.ir.expressions import Constant
-from grouphead.ir.ops import Map, Reduce
+from grouphead.ir.ops import Map
 from grouphead.ir.shapes import Shape, describe
 from grouphead.ir.symbols import computed
 from grouphead.ir.tensors import Tensor
@@ -34,7 +33,7 @@ class _Copying(LayerType):
     """Copies the first bottom, or a part of it, to the top. Any other bottoms only lend shapes."""
 
     def _views(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        """The bottom and the top, or their diffs, seen so that equal places match.
+        """The bottom and the top, seen so that equal places match.
 
         Where it can, the bottom keeps its own shape, so that it may stay in any layout.
         """
@@ -46,13 +45,6 @@ class _Copying(LayerType):
     def forward(self, io: Operands) -> Ops:
         source, target = self._views(io.bottom[0], io.top[0])
         yield Map(target, source)
-
-    def backward(self, io: Operands) -> Ops:
-        if dx := io.bottom_diff[0]:
-            target, source = self._views(dx, io.top_diff[0])
-            if target.size < dx.size:
-                yield Map(dx, Constant(0))
-            yield Map(target, source)
 
 
 class _Permuting(_Copying):
@@ -277,10 +269,6 @@ class Tile(LayerType):
 
     def forward(self, io: Operands) -> Ops:
         yield Map(self._by_tile(io.top[0], self.tiles, io), self._by_tile(io.bottom[0], 1, io))
-
-    def backward(self, io: Operands) -> Ops:
-        if dx := io.bottom_diff[0]:
-            yield Reduce(self._by_tile(dx, 1, io), self._by_tile(io.top_diff[0], self.tiles, io))
 
     def _by_tile(self, tensor: Tensor, tiles: int, io: Operands) -> Tensor:
         shape = io.bottom[0].shape

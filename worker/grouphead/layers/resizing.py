@@ -1,14 +1,14 @@
 """Resizing images."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Annotated, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
 
-from grouphead.ir.expressions import Constant, Expr, Position, minimum, trunc
-from grouphead.ir.ops import Gather, Map, Reduce, ScatterAdd
+from grouphead.ir.expressions import Expr, Position, minimum, trunc
+from grouphead.ir.ops import Gather, Map, Reduce
 from grouphead.ir.shapes import Shape, describe
 from grouphead.ir.symbols import computed
 from grouphead.ir.tensors import Tensor
@@ -30,29 +30,14 @@ class _Resampling(LayerType):
         wide = io.scratch("wide", _resized_across(io))
         for axis, x, y in ((_WIDTH, io.bottom[0], wide), (_HEIGHT, wide, io.top[0])):
             terms = []
-            for places, source, share in self._sources(axis, io):
+            old, new = x.shape[axis], y.shape[axis]
+            for side, (source, share) in enumerate(self._neighbours(axis, old, new)):
+                places = io.scratch(f"side {side} along {axis}", (new,))
                 values = io.scratch(f"values at {places.storage.name}", _along(y, axis).shape)
                 yield Map(places, source)
                 yield Gather(_along(x, axis), places, values)
                 terms.append(values * share)
             yield Map(_along(y, axis), sum(terms[1:], terms[0]))
-
-    def backward(self, io: Operands) -> Ops:
-        if not io.bottom_diff[0]:
-            return
-        wide = io.scratch("wide diff", _resized_across(io))
-        for axis, dy, dx in ((_HEIGHT, io.top_diff[0], wide), (_WIDTH, wide, io.bottom_diff[0])):
-            yield Map(_along(dx, axis), Constant(0))
-            terms = io.scratch(f"terms along {axis}", _along(dy, axis).shape)
-            for places, _, share in self._sources(axis, io):
-                yield Map(terms, _along(dy, axis) * share)
-                yield ScatterAdd(terms, places, _along(dx, axis))
-
-    def _sources(self, axis: int, io: Operands) -> Iterator[tuple[Tensor, Expr, Expr | float]]:
-        """Each of `_neighbours`, after a scratch for its places."""
-        old, new = io.bottom[0].shape[axis], io.top[0].shape[axis]
-        for side, (place, share) in enumerate(self._neighbours(axis, old, new)):
-            yield io.scratch(f"side {side} along {axis}", (new,)), place, share
 
 
 @register
