@@ -5,10 +5,12 @@ from dataclasses import replace
 import pytest
 
 from grouphead.backends.selection import open_backend
+from grouphead.compiler.passes.inlining import inline_maps
 from grouphead.compiler.passes.loop_fusion import fuse_epilogues
 from grouphead.compiler.pipeline import Passes
 from grouphead.compiler.program import LayerOps, Program, all_ops
 from grouphead.ir import ops
+from grouphead.ir.expressions import Function, functions
 from grouphead.ir.ops import LoopWithEpilogue, Map, Reduce
 from grouphead.ir.tensors import Tensor
 from grouphead.spec.net import Phase
@@ -67,6 +69,58 @@ def test_a_residual_block_adds_its_shortcut_and_nothing_else():
     assert more_forward - forward == 1 + 3
     # Two gradients, y and x give the masked gradient and its sums; that and x give dx.
     assert more_backward - backward == 5 + 3
+
+
+def gated():
+    squeeze = layer("mean", "Pooling", pool="AVE", global_pooling=True)
+    gate = [layer("excite", "InnerProduct", num_output=4), layer("gate", "Sigmoid")]
+    scale = layer("gated", "Scale", bottom=["swish", "gate"], axis=0)
+    return net(*normalized("a"), layer("swish", "Swish"), squeeze, *gate, scale)
+
+
+@pytest.mark.parametrize("passes", [ALL, ALL_ON_A_GPU], ids=["cpu", "gpu"])
+def test_a_squeeze_and_excitation_gate_adds_two_trips_each_way(passes):
+    program, _ = compiled(
+        gated(), replace(passes, recompute=False, poison=False, channels_last=False)
+    )
+    assert not any(isinstance(op, ops.PoolBackward) for op in all_ops(program.backward))
+    # The moments; x gives y and its means; y gives the gated result.
+    assert trips(program.forward) == 1 + 2 + 2
+    # dy and y give the gate's gradient; dy and x give swish's, and its sums; that and x give dx.
+    assert trips(program.backward) == 2 + 3 + 3
+
+
+def test_a_gate_gives_what_the_plain_program_does(device):
+    passes = ALL_ON_A_GPU if device.startswith("cuda") else ALL
+    expected = results(gated(), Passes(), open_backend("reference"))
+    assert_same(results(gated(), passes, open_backend(device)), expected, 1e-4)
+
+
+@pytest.mark.parametrize(("kind", "times"), [("Sigmoid", 2), ("BNLL", 1)])
+def test_a_function_is_computed_again_only_if_that_is_quicker_than_memory(kind, times):
+    doubled = layer("doubled", "Power", scale=2)
+    square = layer("square", "Power", bottom="f", power=2)
+    last = convolution("other", bottom="doubled")
+    layers = [
+        convolution("a"),
+        layer("f", kind),
+        doubled,
+        square,
+        last,
+        convolution("b", bottom="square"),
+    ]
+    program, _ = compiled(net(*layers, loss_weight=0), Passes())
+    maps = [op for op in all_ops(inline_maps(program).forward) if isinstance(op, Map)]
+    assert sum(Function.EXP in functions(op.expression) for op in maps) == times
+
+
+def test_a_value_that_only_its_own_loop_reads_is_not_stored():
+    branches = [layer("one", "TanH"), layer("two", "Power", bottom="f", scale=2)]
+    ends = [convolution("b", bottom="one"), convolution("c", bottom="two")]
+    program, _ = compiled(
+        net(convolution("a"), layer("f", "BNLL"), *branches, *ends, loss_weight=0), FUSED
+    )
+    assert trips(program.forward) == 1 + 2
 
 
 ON_A_GPU = replace(ALL_ON_A_GPU, recompute=False, poison=False)

@@ -63,6 +63,26 @@ def frame_of(members: Sequence[Map | Reduce]) -> LoopFrame | None:
     return LoopFrame(shape, size // (channels * inner), channels, inner)
 
 
+def fit_one_loop(members: Sequence[Map | Reduce]) -> bool:
+    """Whether one kernel can take them well: with a frame, or else with any broadcast and gaps.
+
+    Without a frame the sums have one shape, nothing is an integer, and nothing is transposed.
+    """
+    if frame_of(members):
+        return True
+    shape = extent(members[0])
+    sums = [op for op in members if isinstance(op, Reduce)]
+    tensors = [tensor for op in members for _, tensor in op.operands()]
+    size = math.prod(shape)
+    orders = {tuple(axis for _, _, axis in _long_axes(x)) for x in tensors if x.size == size}
+    return (
+        len(orders) <= 1
+        and all(extent(op) == shape for op in members)
+        and all(op.out.shape == sums[0].out.shape and not op.maximum for op in sums)
+        and not any(tensor.storage.is_integer for tensor in tensors)
+    )
+
+
 def is_dense(tensor: Tensor) -> bool:
     """Whether some order of the axes makes the tensor contiguous."""
     return _is_dense(_long_axes(tensor))

@@ -3,12 +3,22 @@
 No tensor is empty, normalisation is spelt out as maps and sums, and a storage holds one value.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from grouphead.compiler.program import LayerOps, Listing, Program
-from grouphead.ir.expressions import Constant, Shaped, leaves, maximum, sqrt
-from grouphead.ir.ops import Map, Normalize, NormalizeBackward, Op, Reduce
+from grouphead.ir.expressions import Apply, Constant, Function, Shaped, leaves, maximum, sqrt
+from grouphead.ir.ops import (
+    Map,
+    Normalize,
+    NormalizeBackward,
+    Op,
+    PoolBackward,
+    PoolForward,
+    PoolGeometry,
+    Reduce,
+)
 from grouphead.ir.tensors import Storage, Tensor
 
 
@@ -41,15 +51,35 @@ _SAMPLES_PER_GUESS = 16
 
 
 def decompose_normalization(program: Program) -> Program:
-    """Spells normalisation out as maps and sums, which then fuse with their neighbours."""
+    """Spells normalisation out as maps and sums, which then fuse with their neighbours.
+
+    So too a mean of each whole image, where other layers use the image as well, as a gate does.
+    """
     listing = Listing(program)
-    return listing.rebuild(
-        {
-            index: tuple(_forward(op) if isinstance(op, Normalize) else _backward(op))
-            for index, op in enumerate(listing.ops)
-            if isinstance(op, Normalize | NormalizeBackward)
-        }
-    )
+    replaced: dict[int, Sequence[Op]] = {}
+    for index, op in enumerate(listing.ops):
+        if isinstance(op, Normalize | NormalizeBackward):
+            replaced[index] = tuple(_forward(op) if isinstance(op, Normalize) else _backward(op))
+        elif isinstance(op, PoolForward) and _is_whole_mean(op.geometry, op.x):
+            if any(index < each < listing.backward_start for each in listing.readers[op.x.storage]):
+                replaced[index] = [Reduce(op.y, op.x * (1 / math.prod(op.geometry.kernel)))]
+        elif isinstance(op, PoolBackward) and _is_whole_mean(op.geometry, op.dx):
+            readers = (listing.ops[each] for each in listing.readers[op.dx.storage])
+            if any(map(_is_addition, readers)):
+                replaced[index] = [Map(op.dx, op.dy * (1 / math.prod(op.geometry.kernel)))]
+    return listing.rebuild(replaced)
+
+
+def _is_whole_mean(geometry: PoolGeometry, image: Tensor) -> bool:
+    is_plain = geometry.method == "mean" and geometry.stride == (1, 1) and geometry.pad == (0, 0)
+    return is_plain and geometry.kernel == image.shape[2:]
+
+
+def _is_addition(op: Op) -> bool:
+    match op:
+        case Map(_, Apply(Function.ADD)):
+            return True
+    return False
 
 
 def _forward(op: Normalize) -> Iterator[Op]:

@@ -4,8 +4,8 @@ from collections import defaultdict
 from dataclasses import replace
 
 from grouphead.compiler.program import Listing, Program
-from grouphead.ir.expressions import Function, functions, replace_leaves
-from grouphead.ir.frames import extent, frame_of
+from grouphead.ir.expressions import Apply, cost, functions, nodes, replace_leaves
+from grouphead.ir.frames import extent, fit_one_loop, frame_of
 from grouphead.ir.ops import Map, Op, Reduce
 from grouphead.ir.tensors import Storage, Tensor
 
@@ -15,10 +15,8 @@ _MOST_TENSORS = 16
 
 _MOST_READERS = 8
 
-_COSTLY = {
-    Function[name]
-    for name in ("EXP", "EXPM1", "LOG", "LOG1P", "POWER", "TANH", "ERF", "SIN", "COS")
-}
+_COST_OF_A_PASS = 16
+"""Reading or writing a tensor takes a CPU as long as this many additions, and a GPU longer."""
 
 
 def inline_maps(program: Program) -> Program:
@@ -38,7 +36,20 @@ def inline_maps(program: Program) -> Program:
 
 def is_cheap(op: Map) -> bool:
     """Whether computing the map again costs no more than the memory that it passes over."""
-    return _COSTLY.isdisjoint(functions(op.expression))
+    return not _cost_again(op)
+
+
+def _cost_again(op: Map, *readers: Op) -> int:
+    """Of the map's transcendental functions, those that the readers do not compute anyway."""
+    costly = {
+        node
+        for node in nodes(op.expression)
+        if isinstance(node, Apply) and cost([node.function]) >= _COST_OF_A_PASS
+    }
+    for reader in readers if costly else ():
+        assert isinstance(reader, Map | Reduce)
+        costly.difference_update(nodes(reader.expression))
+    return cost(node.function for node in costly)
 
 
 def full_inputs(op: Op, size: int) -> set[Storage]:
@@ -51,21 +62,24 @@ def _rewritten_readers(listing: Listing, index: int, op: Map) -> dict[int, Op]:
     source = op.expression
     if isinstance(source, Tensor) and source.is_whole and source.shape == op.out.shape:
         return {each: redirected(listing.ops[each], op.out, source) for each in intact}
-    if len(readers) > _MOST_READERS or frame_of([op]) is None:
+    if len(readers) > _MOST_READERS or not fit_one_loop([op]):
         return {}
-    changed = {each: new for each in intact if (new := inlined(listing.ops[each], op))}
+    is_one_direction = len({each < listing.backward_start for each in (index, *readers)}) == 1
+    is_moved = is_one_direction and len(readers) == 1
+    changed = {each: new for each in intact if (new := inlined(listing.ops[each], op, is_moved))}
+    costs = {each: _cost_again(op, listing.ops[each]) for each in changed}
     inputs = full_inputs(op, op.out.size)
     if len(changed) == len(readers):
-        is_one_direction = len({each < listing.backward_start for each in (index, *readers)}) == 1
         read_anyway = set().union(*(full_inputs(listing.ops[r], op.out.size) for r in readers))
-        if is_one_direction and len(readers) == 1:
-            return changed
-        if is_cheap(op) and len(inputs - (read_anyway if is_one_direction else set())) <= 1:
+        # This saves the map's write, and a read.
+        is_quicker = sum(costs.values()) - _cost_again(op) < 2 * _COST_OF_A_PASS
+        more_inputs = inputs - read_anyway if is_one_direction else inputs
+        if is_moved or (is_quicker and len(more_inputs) <= 1):
             return changed
     # The value must be stored. But backward can do without it, if it reads the one input anyway.
-    if index < listing.backward_start and is_cheap(op) and len(inputs) == 1:
-        is_kept = listing.is_read_in_backward(inputs.pop())
-        return {r: new for r, new in changed.items() if is_kept and r >= listing.backward_start}
+    start = listing.backward_start
+    if index < start and len(inputs) == 1 and listing.is_read_in_backward(inputs.pop()):
+        return {each: new for each, new in changed.items() if each >= start and not costs[each]}
     return {}
 
 
@@ -78,8 +92,11 @@ def redirected(reader: Op, copy: Tensor, source: Tensor) -> Op:
     return reader.with_tensors(redirect)
 
 
-def inlined(reader: Op, op: Map) -> Op | None:
-    """The reader with the map's expression in place of its output, if one kernel can take that."""
+def inlined(reader: Op, op: Map, may_lose_frame: bool = False) -> Op | None:
+    """The reader with the map's expression in place of its output, if one kernel can take that.
+
+    A GPU has more ways to speed up an op with a frame, so only a sure saving is worth its loss.
+    """
     if not isinstance(reader, Map | Reduce) or extent(reader) != op.out.shape:
         return None
     expression = replace_leaves(reader.expression, lambda x: op.expression if x == op.out else x)
@@ -89,7 +106,9 @@ def inlined(reader: Op, op: Map) -> Op | None:
     is_complete = all(tensor.storage is not op.out.storage for tensor in tensors)
     # A sum over a constant would lose the shape that it is summed over.
     keeps_shape = extent(new) == op.out.shape
-    return new if is_small and is_complete and keeps_shape and frame_of([new]) else None
+    if not (is_small and is_complete and keeps_shape and fit_one_loop([new])):
+        return None
+    return new if may_lose_frame or frame_of([new]) or not frame_of([reader]) else None
 
 
 def recompute_activations(program: Program) -> Program:

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from grouphead.compiler.program import Listing, Program
-from grouphead.ir.frames import extent, frame_of
+from grouphead.ir.expressions import substitute
+from grouphead.ir.frames import extent, fit_one_loop, frame_of
 from grouphead.ir.ops import FusedLoop, LoopWithEpilogue, Map, Op, Reduce
 from grouphead.ir.symbols import distinct
 
@@ -27,9 +29,9 @@ def fuse_loops(program: Program, *, wide: bool = False) -> Program:
     listing = Listing(program)
     most = _MOST_MEMBERS_WIDE if wide else _MOST_MEMBERS
     groups: dict[int, list[Map | Reduce]] = {}
-    moved: set[int] = set()
+    moved: dict[int, int] = {}
     for index, op in enumerate(listing.ops):
-        if not isinstance(op, Map | Reduce) or frame_of([op]) is None:
+        if not isinstance(op, Map | Reduce) or not fit_one_loop([op]):
             continue
         reach = _FARTHEST_MOVE_WIDE if wide and _costs_no_memory(listing, index) else _FARTHEST_MOVE
         places = (
@@ -46,13 +48,51 @@ def fuse_loops(program: Program, *, wide: bool = False) -> Program:
             groups[index] = [op]
         else:
             groups[best].append(op)
-            moved.add(index)
-    loops = {place: [FusedLoop(tuple(group))] for place, group in groups.items() if len(group) > 1}
-    return listing.rebuild({**dict.fromkeys(moved, ()), **loops})
+            moved[index] = best
+    numbered: dict[int, dict[int, Map | Reduce]] = {}
+    for index, place in moved.items():
+        members = numbered.setdefault(place, {place: groups[place][0]})
+        members[index] = groups[place][len(members)]
+    loops: dict[int, Sequence[Op]] = dict.fromkeys(moved, ())
+    for place, members in numbered.items():
+        left = without_temporaries(listing, members)
+        loops[place] = [FusedLoop(left)] if len(left) > 1 else left
+    return listing.rebuild(loops)
+
+
+def without_temporaries(
+    listing: Listing, group: Mapping[int, Map | Reduce]
+) -> tuple[Map | Reduce, ...]:
+    """A map that only the group reads is written into its readers, and never stored."""
+    members = dict(group)
+    for index in group:
+        op = members[index]
+        if not isinstance(op, Map) or listing.sole_writer(op.out) != index:
+            continue
+        readers = listing.readers[op.out.storage]
+        if not readers or not readers <= members.keys() - {index} or op.out.storage.is_integer:
+            continue
+        inputs = set(map(listing.memory_of, op.reads()))
+        if any(listing.memory_of(each.out) in inputs for n, each in members.items() if n > index):
+            continue
+        changed = {
+            n: replace(
+                members[n], expression=substitute(members[n].expression, {op.out: op.expression})
+            )
+            for n in readers
+        }
+        if all(
+            extent(new) == extent(members[n]) == op.out.shape
+            and all(tensor.storage is not op.out.storage for tensor in new.reads())
+            for n, new in changed.items()
+        ):
+            members |= changed
+            del members[index]
+    return tuple(members.values())
 
 
 def _reachable(
-    listing: Listing, groups: _Groups, moved: set[int], index: int, reach: int
+    listing: Listing, groups: _Groups, moved: Mapping[int, int], index: int, reach: int
 ) -> Iterator[int]:
     """The groups, nearest first, up to which the op can move."""
     start = listing.backward_start if index >= listing.backward_start else 0
@@ -84,10 +124,7 @@ def _shared_bytes(group: Sequence[Map | Reduce], op: Map | Reduce) -> int:
 
 
 def _can_join(listing: Listing, group: Sequence[Map | Reduce], op: Map | Reduce) -> bool:
-    if extent(group[0]) != extent(op):
-        return False
-    frame = frame_of([*group, op])
-    if frame is None:
+    if extent(group[0]) != extent(op) or not fit_one_loop([*group, op]):
         return False
     theirs = {tensor for member in group for _, tensor in member.operands()}
     ours = {tensor for _, tensor in op.operands()}
@@ -96,7 +133,7 @@ def _can_join(listing: Listing, group: Sequence[Map | Reduce], op: Map | Reduce)
         touching = {each for each in others if listing.memory_of(each) == listing.memory_of(out)}
         if touching - ({out} if isinstance(member, Map) else set()):
             return False
-    return any(frame.role(tensor) == "full" for tensor in ours & theirs)
+    return any(tensor.size == math.prod(extent(op)) for tensor in ours & theirs)
 
 
 def _depend(listing: Listing, first: Op, second: Op) -> bool:

@@ -24,7 +24,7 @@ MOST_OVERLAP = 2
 class FusedLoop(Op):
     """Its members' results, as if they ran in order, from one pass over memory.
 
-    They share a frame (see `frames.py`). No member touches the output of a `Reduce` among them, and
+    They fit one loop (see `frames.py`). No member touches the output of a `Reduce` among them, and
     all that touch the output of a `Map` do so through the same view.
     """
 
@@ -48,7 +48,7 @@ class FusedLoop(Op):
 
 @dataclass(frozen=True)
 class LoopWithEpilogue(FusedLoop):
-    """A loop whose last `epilogue` members are maps that run once its sums are complete.
+    """A loop with a frame, whose last `epilogue` members are maps that run after its sums.
 
     Every sum has one number for each channel of the frame, and so has every tensor of those
     maps that is not a scalar. They may read the sums and each other's outputs, through views
