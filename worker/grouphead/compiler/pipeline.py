@@ -23,6 +23,7 @@ from grouphead.compiler.passes.padding import pad_channels
 from grouphead.compiler.passes.pooling_fusion import fuse_poolings
 from grouphead.compiler.passes.precision import use_bfloat16
 from grouphead.compiler.passes.views import use_views
+from grouphead.compiler.passes.vocabularies import pad_rows, recompute_softmaxes
 from grouphead.compiler.program import Program
 from grouphead.ir.shapes import Shape
 from grouphead.ir.wiring import Value
@@ -35,6 +36,7 @@ class Passes:
     fuse: bool = False
     recompute: bool = False
     channels_last: bool = False
+    vocabularies: bool = False
     bfloat16: bool = False
     pad: bool = False
     integers: bool = False
@@ -69,6 +71,8 @@ def compile_program(
         program = recompute_activations(program)
     if passes.channels_last:
         program = use_channels_last(program)
+    if passes.vocabularies:
+        program = pad_rows(recompute_softmaxes(program))
     if passes.bfloat16:
         program = use_bfloat16(program)
     if passes.pad:

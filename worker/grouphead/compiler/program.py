@@ -147,6 +147,10 @@ class Listing:
         op = self.ops[index]
         return op if isinstance(op, Map) and self.is_temporary(op.out) else None
 
+    def users(self, storage: Storage) -> set[int]:
+        """The ops that read or write a storage of the program's own."""
+        return self.readers[storage].union(self._writers[storage])
+
     def is_read_in_backward(self, storage: Storage) -> bool:
         return any(index >= self.backward_start for index in self.readers[storage])
 

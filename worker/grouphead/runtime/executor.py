@@ -62,6 +62,7 @@ class BuildOptions:
             fuse=True,
             recompute=self.recompute,
             channels_last=backend.prefers_channels_last,
+            vocabularies=backend.device.is_gpu and backend.numerics.precision != "float32",
             bfloat16=backend.device.is_gpu and backend.numerics.precision == "bfloat16",
             pad=backend.device.is_gpu,
             integers=backend.stores_integers,

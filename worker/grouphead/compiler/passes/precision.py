@@ -3,9 +3,10 @@
 A value is narrowed only if it both comes from one product and goes, element by element, into
 another; or if products alone use it. So labels, indices, statistics and whatever leads only to a
 loss stay float32, and so do running totals and all visible storages. A product gets a narrowed copy
-of an operand that is not narrowed itself.
+of an operand that is not narrowed itself. The scores of a very wide softmax are narrowed too.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import replace
@@ -15,7 +16,7 @@ from grouphead.compiler.passes.indices import holding_indices, values
 from grouphead.compiler.program import Listing, Program
 from grouphead.ir import ops
 from grouphead.ir.expressions import Apply, Expr, Function, leaves
-from grouphead.ir.frames import is_dense
+from grouphead.ir.frames import extent, is_dense
 from grouphead.ir.shapes import channels_last_strides
 from grouphead.ir.tensors import Dtype, Storage, Tensor
 from grouphead.ir.views import packed_strides
@@ -24,8 +25,11 @@ _CONVOLUTIONS = (ops.ConvForward, ops.ConvBackwardData, ops.ConvBackwardWeights)
 _PRODUCTS = (*_CONVOLUTIONS, ops.MatMul, ops.AttentionOp)
 _POOLINGS = (ops.PoolForward, ops.PoolBackward)
 
-_LEAST_MATRIX_SIDE = 256
+LEAST_MATRIX_SIDE = 256
 """Below this a product waits for memory, and narrowing its operands costs more than it saves."""
+
+MOST_CLASSES_STORED = 1024
+"""A softmax over more than this is not stored, and its scores are narrowed."""
 
 
 def use_bfloat16(program: Program) -> Program:
@@ -69,9 +73,7 @@ def _needed(op: ops.Op) -> tuple[str, ...]:
 
 
 def is_large_product(op: ops.Op) -> bool:
-    return (
-        isinstance(op, ops.MatMul) and min(*op.a.shape[-2:], op.b.shape[-1]) >= _LEAST_MATRIX_SIDE
-    )
+    return isinstance(op, ops.MatMul) and min(*op.a.shape[-2:], op.b.shape[-1]) >= LEAST_MATRIX_SIDE
 
 
 def _allowed(op: ops.Op) -> tuple[str, ...]:
@@ -138,7 +140,7 @@ def _into_products(listing: Listing) -> set[Storage]:
         found: set[Storage] = set()
         for op in reversed(direction):
             written = {tensor.storage for tensor in op.writes()}
-            if isinstance(op, _PRODUCTS):
+            if isinstance(op, _PRODUCTS) or _starts_wide_softmax(op):
                 found.update(tensor.storage for tensor in op.reads())
             elif written & found:
                 everywhere |= written & found
@@ -148,6 +150,12 @@ def _into_products(listing: Listing) -> set[Storage]:
                     found.update(each.storage for each in op.reads() if each.size == op.out.size)
             everywhere |= written & found
     return everywhere
+
+
+def _starts_wide_softmax(op: ops.Op) -> bool:
+    if not isinstance(op, ops.Reduce) or not op.maximum:
+        return False
+    return math.prod(extent(op)) > MOST_CLASSES_STORED * op.out.size
 
 
 class _Copies:
