@@ -37,13 +37,17 @@ class Training:
         self._next_batch = batches(job_path, job["batch_size"] // workers, device)
         net = PeerNet(json.loads(job_path.with_name("layers.json").read_text()))
         self._net = wrap(net.to(device, memory_format=torch.channels_last))
-        self._optimizer = torch.optim.SGD(
-            net.parameters(),
-            solver["base_lr"],
-            solver["momentum"],
-            weight_decay=solver["weight_decay"],
-            fused=True,
-        )
+        settings = {"lr": solver["base_lr"], "weight_decay": solver["weight_decay"], "fused": True}
+        self._optimizer: torch.optim.Optimizer
+        if solver.get("type") == "AdamW":
+            betas = solver["momentum"], solver["momentum2"]
+            self._optimizer = torch.optim.AdamW(
+                net.parameters(), betas=betas, capturable=device != "cpu", **settings
+            )
+        else:
+            self._optimizer = torch.optim.SGD(
+                net.parameters(), momentum=solver["momentum"], **settings
+            )
 
     def step(self) -> None:
         inputs, labels = self._next_batch()

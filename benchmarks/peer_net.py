@@ -16,6 +16,11 @@ class PeerNet(nn.Module):
     def __init__(self, layers: list[Layer]) -> None:
         super().__init__()
         self.steps = nn.ModuleList(map(_module, layers))
+        owners: dict[str, Tensor] = {}
+        for layer, step in zip(layers, self.steps, strict=True):
+            if shared := next(iter(layer["shared"]), ""):
+                module = step[-1] if isinstance(step, nn.Sequential) else step
+                module.weight = owners.setdefault(shared, nn.init.normal_(module.weight, std=0.02))
         last_reader = {name: i for i, layer in enumerate(layers) for name in layer["bottom"]}
         self.wiring = [
             (layer["bottom"], layer["top"][0], [b for b in layer["bottom"] if last_reader[b] == i])
@@ -51,6 +56,11 @@ class _Bias(nn.Module):
         return x + self.bias
 
 
+class _Constant(_Bias):
+    def forward(self) -> Tensor:
+        return self.bias
+
+
 class _Lstm(nn.LSTM):
     def forward(self, x: Tensor, _goes_on: Tensor) -> Tensor:
         return super().forward(x)[0]
@@ -81,6 +91,8 @@ def _with_weights(layer: Layer) -> nn.Module:
             return nn.Identity()
         case "Bias":
             return _Bias(shape)
+        case "Constant":
+            return _Constant(shape)
         case "Embed":
             return nn.Embedding(*shape)
         case "LayerNorm":
@@ -104,6 +116,8 @@ def _without_weights(layer: Layer) -> nn.Module:
             return nn.Hardtanh(layer["min"], layer["max"], inplace=True)
         case "Swish":
             return nn.SiLU(inplace=True)
+        case "GELU":
+            return nn.GELU(layer.get("approximate", "none"))
         case "Sigmoid":
             return nn.Sigmoid()
         case "Dropout":
@@ -112,7 +126,7 @@ def _without_weights(layer: Layer) -> nn.Module:
             return nn.LocalResponseNorm(layer["local_size"], layer["alpha"], layer["beta"])
         case "Eltwise" if len(layer["input"]) == 3:
             return _Call(lambda shortcut, path: path.add_(shortcut))
-        case "Eltwise":
+        case "Eltwise" | "Bias":
             return _Call(torch.add)
         case "Scale":
             return _Call(lambda image, gate: image * gate[:, :, None, None])

@@ -22,6 +22,9 @@ _PEERS = {
 """Each one's title, mode and environment. Eager PyTorch always runs, as the measure of the rest."""
 
 _USUAL_PEERS = {"cpu": ["tuned", "compiled"], "cuda": ["graphs", "autotuned"]}
+_USUAL_NETS = [name for name in WORKLOADS if name != "gpt2"]
+"""One step of GPT-2 takes a core ten seconds or more."""
+
 _COLUMNS = (
     "| Net (batch) | Contestant | Median ms | Least to most | Samples/s | Over PyTorch's time "
     "| Peak MiB | Share of matrix rate |\n" + "|---" * 8 + "|"
@@ -30,7 +33,7 @@ _COLUMNS = (
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("nets", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
+    parser.add_argument("nets", nargs="*", default=_USUAL_NETS, help=", ".join(WORKLOADS))
     parser.add_argument("--peer", default=sys.executable, help="a Python that has PyTorch")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--precision", default="float32")

@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -32,6 +32,7 @@ class Workload:
     steps: tuple[int, int]
     task: Literal["classes", "masks", "changing sizes", "text", "streams of text"] = "classes"
     peer_net: dict[str, Any] | None = None
+    solver: dict[str, Any] = field(default_factory=dict)
 
     def write(self, folder: Path, batch: int, **settings: Any) -> Path:
         """Writes a job, its data, and for the peer its layers as plain values."""
@@ -41,6 +42,7 @@ class Workload:
             transform = {"transform": {"scale": 2**-8}} if len(self.image) > 1 else {}
             settings["data"] = {"train": {"format": "npz", "path": "data.npz", **transform}}
         solver = {"base_lr": 0.001, "momentum": 0.9, "weight_decay": 5e-4, "max_iter": 10**9}
+        solver |= self.solver
         job = {"batch_size": batch, **settings, "solver": solver | settings.get("solver", {})}
         path = folder / "job.yaml"
         path.write_text(json.dumps({"net": self.peer_net or self.net} | job))
@@ -69,6 +71,7 @@ class Workload:
                 **node.spec.model_dump(include={"name", "type", "bottom", "top"}),
                 "input": known.shapes[node.bottoms[0]][1:] if node.bottoms else (),
                 "parameters": [each.shape for each in known.parameters[node]],
+                "shared": [each.name for each in node.spec.param],
                 "operations": _operations(node, graph, known),
             }
             for node in graph.nodes[1:]
@@ -115,6 +118,19 @@ def _language(layers: nets.Layers, words: int, length: int, batch: int, **more: 
     return Workload({"layers": layers}, (length,), words, (batch, 8 * batch), (2, 20), **more)
 
 
+def gpt(vocabulary: int = 50_257, length: int = 1024, **sizes: float) -> Workload:
+    """By default GPT-2 small."""
+    args = {"vocabulary": vocabulary, "length": length, "width": 768, "depth": 12, "heads": 12}
+    net = {"builder": "transformer:gpt", "args": args | sizes, "python_path": str(_NETS)}
+    solver = {"type": "AdamW", "base_lr": 1e-4, "momentum2": 0.95, "weight_decay": 0.1}
+    return Workload(net, (length,), vocabulary, (1, 16), (1, 5), "text", solver=solver)
+
+
+def small_gpt(**sizes: float) -> Workload:
+    """At two samples, the smallest that a GPU treats just as it does GPT-2."""
+    return gpt(1027, 128, **{"width": 256, "depth": 1, "heads": 4} | sizes)
+
+
 _PHOTO = (3, 224, 224)
 _ENCODER = {"words": 256, "width": 256, "heads": 4, "depth": 4}
 
@@ -136,6 +152,7 @@ WORKLOADS = {
     "lstm": _language(nets.lstm(256, 256), 256, 50, 50, task="streams of text"),
     "lstm_words": _language(nets.lstm(10_000, 200), 10_000, 20, 20, task="streams of text"),
     "transformer": _language(nets.transformer(**_ENCODER), 256, 128, 16, task="text"),
+    "gpt2": gpt(),
     "transformer_spelt": _language(
         nets.transformer(**_ENCODER, spelt_out=True),
         *(256, 128, 16),

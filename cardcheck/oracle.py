@@ -1,6 +1,7 @@
-"""Trains a job's net in PyTorch: `python -m cardcheck.oracle JOB DEVICE PRECISION...`.
+"""Runs a job's net in PyTorch: `python -m cardcheck.oracle train|gradients JOB DEVICE PRECISION...`
 
-It starts from start.npz beside the job, and writes each precision's losses and weights there.
+It starts from start.npz beside the job. There it writes each precision's losses, and the weights
+after training or else their gradients.
 """
 
 import json
@@ -13,8 +14,10 @@ import torch
 from benchmarks.peer_net import PeerNet
 
 
-def train(job_path: Path, device: str, precision: str) -> None:
-    job, folder = json.loads(job_path.read_text()), job_path.parent
+def _start(
+    folder: Path, device: str, precision: str
+) -> tuple[PeerNet, dict[str, torch.Tensor], torch.Tensor, torch.Tensor]:
+    """The net, its parameters by our names, the samples and their labels."""
     torch.backends.cudnn.allow_tf32 = precision != "float32"
     torch.backends.cuda.matmul.allow_tf32 = precision != "float32"
     layers = json.loads((folder / "layers.json").read_text())
@@ -34,6 +37,21 @@ def train(job_path: Path, device: str, precision: str) -> None:
 
     with np.load(folder / "data.npz") as data:
         images, labels = (torch.tensor(data[name], device=device) for name in ("data", "label"))
+    return net, parameters, images, labels
+
+
+def gradients(job_path: Path, device: str, precision: str) -> None:
+    net, parameters, data, labels = _start(job_path.parent, device, precision)
+    with torch.autocast(device, torch.bfloat16, enabled=precision == "bfloat16"):
+        loss = net(data, labels)
+    loss.backward()
+    found = {name: each.grad.cpu().numpy() for name, each in parameters.items()}
+    np.savez(job_path.with_name(f"{precision}.npz"), losses=[loss.item()], **found)
+
+
+def train(job_path: Path, device: str, precision: str) -> None:
+    job, folder = json.loads(job_path.read_text()), job_path.parent
+    net, parameters, images, labels = _start(folder, device, precision)
     images = images * job["data"]["train"]["transform"]["scale"]
     solver, size, losses = job["solver"], job["batch_size"], []
     optimizer = torch.optim.SGD(
@@ -52,5 +70,6 @@ def train(job_path: Path, device: str, precision: str) -> None:
 
 
 if __name__ == "__main__":
-    for precision in sys.argv[3:]:
-        train(Path(sys.argv[1]), sys.argv[2], precision)
+    task = {"train": train, "gradients": gradients}[sys.argv[1]]
+    for precision in sys.argv[4:]:
+        task(Path(sys.argv[2]), sys.argv[3], precision)

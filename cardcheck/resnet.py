@@ -28,7 +28,7 @@ _STEPS = 5
 _OVER_ROUNDING = 2
 """How many times as far from the truth as PyTorch's our results may be."""
 
-_LEAST_ALLOWED = {"losses": 2e-3, "updates": 2e-2}
+_LEAST_ALLOWED = {"losses": 2e-3, "updates": 2e-2, "gradients": 2e-3}
 """Relative errors that pass even if PyTorch happens to come closer."""
 
 _MOST_ALLOWED = 0.9
@@ -77,7 +77,9 @@ def train(context: Context, precision: str) -> Figures:
     starts_by_guessing = abs(losses[0] - math.log(workload.classes)) < 1
     require(starts_by_guessing and np.isfinite(losses).all(), f"the losses are {losses}")
     if is_installed("torch"):
-        _report_beside_pytorch(context, path, precision, start, weights() | {"losses": losses})
+        truth, peer = run_oracle(context, "train", path, precision)
+        for part, figures in compare(start, weights() | {"losses": losses}, peer, truth).items():
+            context.report(part=f"{part} beside PyTorch", **figures)
     else:
         context.report("skipped", "beside PyTorch", reason="needs torch, which this Python lacks")
     return {"net": name, "batch": batch, "losses": losses}
@@ -102,28 +104,28 @@ def _report_engines(context: Context, solver: grouphead.Solver) -> None:
         context.report("passed", "engines", summary=summary, engines=engines)
 
 
-def _report_beside_pytorch(
-    context: Context, job: Path, precision: str, start: Arrays, ours: Arrays
-) -> None:
+def run_oracle(context: Context, task: str, job: Path, precision: str) -> list[Arrays]:
+    """PyTorch's results in float32, and in the precision."""
     # A CPU has no tf32, so a rehearsal measures it by the coarser bfloat16.
     device, precision = ("cpu", "bfloat16") if context.emulated else ("cuda", precision)
-    command = [sys.executable, "-m", "cardcheck.oracle", str(job), device, "float32", precision]
+    command = [sys.executable, "-m", "cardcheck.oracle", task, str(job), device]
+    command += ["float32", precision]
     status = subprocess.run(command, env=os.environ | without_emulator()).returncode
     require(status == 0, f"PyTorch ended with status {status}; see the log")
-    truth, peer = (dict(np.load(job.with_name(f"{each}.npz"))) for each in ("float32", precision))
-    for part, figures in compare(start, ours, peer, truth).items():
-        context.report(part=f"{part} beside PyTorch", **figures)
+    return [dict(np.load(job.with_name(f"{each}.npz"))) for each in ("float32", precision)]
 
 
-def compare(start: Arrays, ours: Arrays, peer: Arrays, truth: Arrays) -> dict[str, Figures]:
-    """The rows for the losses, and for what the steps did to each parameter."""
+def compare(
+    start: Arrays, ours: Arrays, peer: Arrays, truth: Arrays, changes: str = "updates"
+) -> dict[str, Figures]:
+    """The rows for the losses, and for how far each parameter's array is from its start."""
 
     def errors(run: Arrays, name: str) -> float:
         difference, norm = np.subtract(run[name], truth[name]), np.linalg.norm
         return float(norm(difference) / norm(truth[name] - start.get(name, 0)))
 
     rows = {}
-    for part, names in (("losses", ["losses"]), ("updates", list(start))):
+    for part, names in (("losses", ["losses"]), (changes, list(start))):
         pairs = {name: (errors(ours, name), errors(peer, name)) for name in names}
         shares = {
             name: np.nan_to_num(mine / _allowed(part, theirs), nan=np.inf)

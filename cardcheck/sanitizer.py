@@ -79,7 +79,12 @@ def _cases(tool: str, most: int | None = None) -> None:
     ]
     # These are the kernels with shared memory, and the sums that blocks share.
     chosen += [
-        case for case in GPU_CASES if case.name.startswith(("FusedLoop", "LoopWithEpilogue"))
+        case
+        for case in GPU_CASES
+        if case.name.startswith(("FusedLoop", "LoopWithEpilogue", "RowLoop"))
+    ]
+    chosen += [
+        case for case in CASES if case.name.startswith(("ScatterAdd-one", "ScatterAdd-wide"))
     ]
     chosen += [case for case in GPU_CASES if case.name.startswith("Map-transposes")][:4]
     backend = open_backend("cuda")
@@ -94,11 +99,14 @@ def _cases(tool: str, most: int | None = None) -> None:
 def _steps() -> None:
     """Whole steps, for the kernels that only the compiler's passes make."""
     import grouphead
-    from benchmarks.workloads import WORKLOADS
+    from benchmarks.workloads import WORKLOADS, small_gpt
 
     with tempfile.TemporaryDirectory() as folder:
         job = WORKLOADS["resnet50"].write(Path(folder), 2, precision="bfloat16", deterministic=True)
         print("Case ResNet-50")
+        grouphead.Solver(job, device="cuda", keep=()).step()
+        job = small_gpt(dropout=0.1).write(Path(folder), 2, precision="bfloat16")
+        print("Case GPT")
         grouphead.Solver(job, device="cuda", keep=()).step()
 
 

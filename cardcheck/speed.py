@@ -10,6 +10,7 @@ from statistics import median
 
 from benchmarks.photos import write_photos
 from benchmarks.turns import OUT_OF_TIME, Contestant, Record, interleave
+from cardcheck import gpt
 from cardcheck.item import Context, Figures, is_installed, without_emulator
 from cardcheck.machine import card_name
 from cardcheck.resnet import sized
@@ -33,6 +34,10 @@ _STEPS_FROM_PHOTOS = 50
 def synthetic(context: Context) -> None:
     """torch.compile has a race of its own, so that a slow compilation costs no other figure."""
     _on_synthetic_data(context, "resnet50", {EAGER: 1.25, GRAPHS: None}, {COMPILED: 1.0})
+
+
+def gpt2(context: Context) -> None:
+    _on_synthetic_data(context, "gpt2", {EAGER: 1.25}, {COMPILED: 1.0})
 
 
 def small_net(context: Context, name: str) -> None:
@@ -78,7 +83,9 @@ class _Race:
     """Makes a row of each contestant, and of each ratio of our rate to another's."""
 
     def __init__(self, context: Context, net: str) -> None:
-        name, self.workload, self.batch = sized(context, net)
+        name, self.workload, self.batch = (
+            gpt.sized(context) if net == "gpt2" else sized(context, net)
+        )
         self._context = context
         self._about = {"card": card_name(), "net": name, "batch": self.batch}
         self._about["precision"] = _PRECISION
@@ -117,11 +124,13 @@ class _Race:
             self._context.report(outcome, name, reason=reason, **self._about)
             return
         rate = self._rates[name] = self.batch / median(record.seconds)
+        is_text = self.workload.task == "text"
+        unit, count = ("tokens", rate * self.workload.image[0]) if is_text else ("images", rate)
         self._context.report(
             "passed",
             name,
-            summary=f"{rate:.0f} images a second",
-            images_per_second=round(rate, 1),
+            summary=f"{count:.0f} {unit} a second",
+            **{f"{unit}_per_second": round(count, 1)},
             step_ms=[round(1e3 * seconds, 3) for seconds in record.seconds],
             peak_mib=record.peak_bytes >> 20,
             seconds_to_start=round(record.seconds_to_start, 1),

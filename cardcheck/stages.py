@@ -29,6 +29,10 @@ STAGES = {
         Item(precision, "cardcheck.resnet:train", 240, (precision,))
         for precision in ("bfloat16", "tf32")
     ],
+    "gpt2": [
+        Item(precision, "cardcheck.gpt:gradients", 180, (precision,))
+        for precision in ("bfloat16", "tf32")
+    ],
     "tests": [
         Item(name, "cardcheck.gpu_tests:run", 300, arguments, _PYTEST)
         for name, arguments in (
@@ -48,6 +52,7 @@ STAGES = {
     ],
     "benchmark": [
         Item("synthetic", "cardcheck.speed:synthetic", 420),
+        Item("gpt2", "cardcheck.speed:gpt2", 420),
         Item("jpegs", "cardcheck.speed:jpegs", 440),
         Item("lenet", "cardcheck.speed:small_net", 120, ("lenet",)),
         Item("resnet20", "cardcheck.speed:small_net", 150, ("resnet20",)),

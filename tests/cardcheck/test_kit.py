@@ -85,9 +85,11 @@ def test_a_moved_kit_rehearses_every_stage(tmp_path):
     assert "cp312-cp312-manylinux" in wheels["pydantic_core"]
 
     # The items that are left out share most of their code with those beside them.
-    stages = [stage for stage in STAGES if stage not in ("resnet50", "tests", "ranks", "benchmark")]
+    in_part = ("resnet50", "gpt2", "tests", "ranks", "benchmark")
+    stages = [stage for stage in STAGES if stage not in in_part]
     stages += [
         "resnet50/bfloat16",
+        "gpt2/bfloat16",
         "tests/layers",
         "ranks/nccl",
         "ranks/imagenet",
