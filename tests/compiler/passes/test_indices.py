@@ -9,6 +9,7 @@ import grouphead
 from grouphead.backends.selection import open_backend
 from grouphead.compiler.passes.indices import holding_indices
 from grouphead.compiler.pipeline import Passes
+from grouphead.compiler.program import all_ops
 from grouphead.errors import InputError
 from grouphead.ir import ops
 from grouphead.ir.expressions import Position, equal, not_equal, trunc, where
@@ -102,3 +103,15 @@ def test_a_gpu_drops_the_same_elements(cuda_device, name):
     passes = replace(ALL_ON_A_GPU, poison=False)
     got = results(DROPOUTS[name], passes, open_backend(cuda_device))
     assert_same(got, results(DROPOUTS[name], Passes()), 1e-4)
+
+
+def test_with_little_memory_a_cpu_draws_the_numbers_again():
+    passes = Passes(fuse=True, recompute=True, reuse="full", poison=True)
+    program, _ = compiled(DROPOUTS["rows"], passes)
+    first, second = (
+        {x.storage for op in all_ops(each) for x in op.reads() if "noise" in x.storage.name}
+        for each in (program.forward, program.backward)
+    )
+    assert len(first) == len(second) == 1
+    assert first != second
+    assert_same(results(DROPOUTS["rows"], passes), results(DROPOUTS["rows"], Passes()), 1e-12)

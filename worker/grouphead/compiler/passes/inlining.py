@@ -6,7 +6,7 @@ from dataclasses import replace
 from grouphead.compiler.program import Listing, Program
 from grouphead.ir.expressions import Apply, cost, functions, nodes, replace_leaves
 from grouphead.ir.frames import extent, fit_one_loop, frame_of
-from grouphead.ir.ops import Map, Op, Reduce
+from grouphead.ir.ops import Map, Op, Reduce, Uniform
 from grouphead.ir.tensors import Storage, Tensor
 
 _MOST_FUNCTIONS = 48
@@ -137,9 +137,12 @@ def recompute_activations(program: Program) -> Program:
 
 
 def _recomputable(listing: Listing) -> dict[Storage, int]:
-    """The maps that need nothing large but what backward has anyway, or can compute in turn."""
+    """Random draws, and maps that need nothing large but what backward has, or can compute."""
     found: dict[Storage, int] = {}
     for index in range(listing.backward_start):
+        draw = listing.ops[index]
+        if isinstance(draw, Uniform) and listing.is_temporary(draw.out):
+            found[draw.out.storage] = index
         op = listing.definition(index)
         if op is None or not is_cheap(op) or not _is_activation(op):
             continue
