@@ -22,8 +22,8 @@ _WARM_UP_STEPS = 4
 _STEPS = 3
 _CARD_BYTES = 80 << 30
 
-_READ_AND_WRITTEN = {"update_weights": (0, 2), "fused_loop": (-2,)}
-"""The arrays that a kernel passes over twice: weights and history, and partial sums."""
+_READ_AND_WRITTEN = {"update_weights": (0, 2, 3), "fused_loop": (-2,)}
+"""The arrays that a kernel passes over twice: weights and histories, and partial sums."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,7 @@ def count(workload: Workload, batch: int, precision: str, steps_ahead: int = 1) 
         machine.dry, machine.card_bytes = True, _CARD_BYTES
         job = workload.write(Path(folder), batch, precision=precision)
         layers = json.loads(job.with_name("layers.json").read_text())
+        least = least_gpt_bytes if workload.task == "text" else least_bytes
         backend = open_backend("cuda")
         with backend.activate(), bound_ops(backend) as bound:
             replica = Replica(grouphead.load_job(job), backend)
@@ -64,7 +65,7 @@ def count(workload: Workload, batch: int, precision: str, steps_ahead: int = 1) 
             buckets=len(plan_buckets(replica.flat)),
             launches=len(machine.launches) / _STEPS,
             bytes_moved=sum(_bytes_moved(*launch) for launch in machine.launches) / _STEPS,
-            least_bytes=least_bytes(layers, batch, 2 if precision == "bfloat16" else 4),
+            least_bytes=least(layers, batch, 2 if precision == "bfloat16" else 4),
             # A step is one shard, so it runs each op that was bound once.
             library_bytes=sum(map(_library_bytes, bound)),
             bytes_held=machine.cards[0].used_bytes,
@@ -81,7 +82,7 @@ def _library_bytes(op: ops.Op) -> int:
         case ops.ConvBackwardWeights():
             # cuDNN writes a term of the images' type, and our kernel adds it.
             return (op.x.size + op.dy.size + op.dweights.size) * op.x.storage.itemsize
-        case ops.ConvForward() | ops.ConvBackwardData() | ops.MatMul():
+        case ops.ConvForward() | ops.ConvBackwardData() | ops.MatMul() | ops.AttentionOp():
             return sum(each.size * each.storage.itemsize for each in (*op.reads(), *op.writes()))
     return 0
 
@@ -148,9 +149,42 @@ def _joining_elements(layers: list[dict[str, Any]], sizes: dict[str, int]) -> in
     return total
 
 
+def least_gpt_bytes(layers: list[dict[str, Any]], batch: int, itemsize: int) -> float:
+    """What must pass through memory outside the products and the attention of a GPT under Adam.
+
+    Its residual stream is float32, and all vectors are free.
+    """
+    total, counted = 0, set()
+    for layer in layers:
+        size = batch * math.prod(layer["input"])
+        match layer["type"]:
+            case "LayerNorm":
+                # Forward reads the stream and a branch, and writes their sum and its norm.
+                # Backward reads the sum and two gradients, and writes one.
+                total += size * (3 * 4 + 5 * itemsize)
+            case "GELU":
+                total += 5 * size * itemsize
+            case "Attention":
+                # The bias of its input is added, and the gradient summed.
+                total += 3 * size * itemsize
+            case "SoftmaxWithLoss":
+                total += 3 * size * itemsize
+            case "Embed":
+                total += 4 * size * layer["num_output"] * 4
+        for index, shape in enumerate(layer["parameters"]):
+            if (name := "".join(layer["shared"][index : index + 1])) not in counted:
+                # The gradient is zeroed and read for its norm; the update reads four buffers and
+                # writes three. bfloat16 adds a narrowing of the weights.
+                total += math.prod(shape) * (36 + 6 * (itemsize == 2))
+                counted |= {name} - {""}
+    return total
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("net", nargs="?", choices=("resnet20", "resnet50"), default="resnet50")
+    parser.add_argument(
+        "net", nargs="?", choices=("resnet20", "resnet50", "gpt2"), default="resnet50"
+    )
     parser.add_argument("--batch", type=int, help="by default that of the GPU benchmark")
     arguments = parser.parse_args()
     workload = WORKLOADS[arguments.net]

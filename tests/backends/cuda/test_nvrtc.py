@@ -49,7 +49,7 @@ def recorded_launches():
         seen.setdefault((kernel.code, kernel.name), set()).add(tuple(map(ptx_type, arguments)))
 
     with installation.installed() as machine, pytest.MonkeyPatch.context() as patch:
-        machine.dry = True
+        machine.dry, machine.card_bytes = True, 80 << 30
         patch.setattr(open_backend("cuda").xp.RawKernel, "__call__", note)
         yield seen
 

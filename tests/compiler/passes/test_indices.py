@@ -50,6 +50,7 @@ def test_indices_are_followed_both_ways_but_not_through_a_comparison():
     assert exact(ops.Gather(b, c, a), ops.Map(d, equal(a, places))) == "abc"
     assert exact(ops.Map(a, b * 1000), ops.Map(c, trunc(a))) == "ab"
     assert exact(ops.Map(a, where(b > 0, places, 0)), ops.Map(c, a), ops.Map(d, c > 300)) == "ac"
+    assert exact(ops.Map(a, d + 1), ops.TopK(a, b, c)) == "c"
     assert exact(ops.Map(a, places / 8), ops.Map(b, a * c)) == "a"
     assert exact(ops.Map(a, b * not_equal(c, 0)), ops.Map(d, a - equal(places, 3))) == ""
 

@@ -47,7 +47,8 @@ def holding_indices(listed: Sequence[ops.Op]) -> set[Storage]:
     for op in reversed(listed):
         used.update(_indices(op))
         sources = [*_matched(op)]
-        if any(tensor.storage in used for tensor in op.writes()):
+        # A pooling's choices are positions, and are not made of its input.
+        if used.intersection(tensor.storage for tensor in op.writes()).difference(_indices(op)):
             sources += _passed_on(op)
         used.update(each.storage for each in sources if isinstance(each, Tensor))
     return made | used
