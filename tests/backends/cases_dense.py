@@ -267,7 +267,7 @@ def _uniforms():
         op = ops.Uniform(shifted("out", *shape), key, stream)
         yield Case(str(op.out.size), (op,), given)
     # In the last, the skipped numbers push the end into another block of threads.
-    for size, shard in [(1, 5), (3, 2), (16, 3), (20, 1), (37, 0), (2047, 1)]:
+    for size, shard in [(1, 5), (3, 2), (16, 3), (20, 1), (37, 0), (2047, 1), (16389, 3)]:
         op = ops.Uniform(tensor("out", size), key, 3, joined=True)
         words = np.array([7, 9, shard], np.uint64)
         yield Case(f"joined-{size}", (op,), {key: lambda rng, shape, words=words: words})

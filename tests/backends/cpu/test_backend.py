@@ -42,6 +42,7 @@ HOT = [
     "Map-copy-large-nhwc-to-nchw",
 ]
 GENERATED = [
+    "Uniform-joined-16389",
     "Gather-wide-rows",
     "ScatterAdd-wide-rows",
     "UpdateWeights-sgd-l2",

@@ -7,6 +7,7 @@ from importlib import resources
 from string import Template
 
 from grouphead.backends.cpu.jit import has_wide_vectors
+from grouphead.backends.cpu.uniform import philox
 from grouphead.backends.cpu.vectors import DECLARATIONS, FLOATS, INTEGERS, LANES, MASK, VectorCode
 from grouphead.ir.expressions import Function
 
@@ -17,9 +18,6 @@ WORDS = 12
 """A call's routine and arguments."""
 
 _ROW = f"<{TILE} x float>"
-
-_PHILOX_MULTIPLIERS = (0xD2E7470EE14C6C93, 0xCA5A826395121157)
-_PHILOX_INCREMENTS = (0x9E3779B97F4A7C15, 0xBB67AE8584CAA73B)
 
 
 @functools.cache
@@ -57,7 +55,7 @@ def kernel_text() -> str:
         row_mask=_mask("%row"),
         column_mask=_mask("%column"),
         square=written(_square),
-        philox=written(_philox),
+        philox=written(philox),
         dispatch=written(_dispatch),
     )
 
@@ -141,31 +139,6 @@ def _square(code: VectorCode) -> None:
         scaled = code.apply(Function.MULTIPLY, each, "%factors")
         place = line("%out", "%column", "%row", k)
         code.lines.append(f"call void @llvm.masked.store.v16f32.p0({FLOATS} {scaled}, {place})")
-
-
-def _philox(code: VectorCode) -> None:
-    """Philox4x64-10 (Salmon and others, 2011), as numpy.random.Philox runs it."""
-
-    def halves(word: str, multiplier: int) -> tuple[str, str]:
-        wide = code.emit(f"mul i128 {code.emit(f'zext i64 {word} to i128')}, {multiplier}")
-        high = code.emit(f"lshr i128 {wide}, 64")
-        return code.emit(f"trunc i128 {high} to i64"), code.emit(f"trunc i128 {wide} to i64")
-
-    def mixed(first: str, second: str, third: str) -> str:
-        return code.emit(f"xor i64 {first}, {code.emit(f'xor i64 {second}, {third}')}")
-
-    a, b, c, d = "%counter", "0", "%own.shard", "%iteration"
-    for number in range(10):
-        keys = [
-            code.emit(f"add i64 {key}, u0x{number * increment % 2**64:X}")
-            for key, increment in zip(("%seed", "%stream"), _PHILOX_INCREMENTS, strict=True)
-        ]
-        (a_high, a_low), (c_high, c_low) = map(halves, (a, c), _PHILOX_MULTIPLIERS)
-        a, b, c, d = mixed(c_high, b, keys[0]), c_low, mixed(a_high, d, keys[1]), a_low
-    block = "poison"
-    for lane, word in enumerate((a, b, c, d)):
-        block = code.emit(f"insertelement <4 x i64> {block}, i64 {word}, i32 {lane}")
-    code.lines.append(f"%words = bitcast <4 x i64> {block} to <8 x i32>")
 
 
 def _dispatch(code: VectorCode) -> None:

@@ -24,6 +24,7 @@ from grouphead.backends.cpu.codegen import OpenMpPool
 from grouphead.backends.cpu.engine import Engine
 from grouphead.backends.cpu.lookup import bind_lookup
 from grouphead.backends.cpu.loops import bind_update, prepare_loop
+from grouphead.backends.cpu.uniform import bind_uniform
 from grouphead.backends.reference.backend import BINDERS, ReferenceBackend
 from grouphead.errors import DeviceError
 from grouphead.ir import ops
@@ -39,6 +40,7 @@ GENERATED_BINDERS: Mapping[type[ops.Op], Callable[[OpenMpPool, Any, Buffers], La
     ops.Reduce: _bind_loop,
     ops.FusedLoop: _bind_loop,
     ops.UpdateWeights: bind_update,
+    ops.Uniform: bind_uniform,
     ops.Gather: bind_lookup,
     ops.ScatterAdd: bind_lookup,
     ops.AttentionForward: bind_attention,
