@@ -141,6 +141,12 @@ def test_nothing_of_the_scores_size_is_stored():
     assert N * HEADS * T * S not in {storage.size for storage in program.own_storages()}
 
 
+def test_the_heads_are_not_copied():
+    _, program = kinds(ATTENTION["scaled"])
+    maps = (op for op in all_ops(program.forward + program.backward) if isinstance(op, ops.Map))
+    assert not [op for op in maps if op.out.storage.name.startswith(("q data", "k data", "v data"))]
+
+
 def test_a_test_net_has_no_dropout_in_its_attention():
     layers = [each for each in ATTENTION["dropout"] if each["name"] != "loss"]
     _, program = kinds(layers, Phase.TEST)

@@ -6,8 +6,10 @@ import pytest
 
 import grouphead
 from grouphead.backends.reference.backend import ReferenceBackend
+from grouphead.backends.selection import open_backend
 from grouphead.compiler.pipeline import Passes
 from grouphead.ir import ops
+from grouphead.spec.net import Phase
 from tests.compiler.harness import ALL, results
 from tests.compiler.test_pipeline import assert_same
 from tests.nets import inputs, layer, python
@@ -120,6 +122,21 @@ def fused_ops(attention):
 )
 def test_attention_is_fused_both_ways(attention):
     assert fused_ops(attention) == [ops.AttentionForward, ops.AttentionBackward]
+
+
+class OneQuery(grouphead.TracedLayer):
+    """Every row of its queries is the same memory, and all heads share their keys."""
+
+    def forward(self, x):
+        xp = self.xp
+        query = xp.broadcast_to(x[:, :, :1], x.shape)
+        return xp.softmax(query @ x[:, :1].mT) @ x
+
+
+def test_views_that_repeat_rows_run_on_each_device(device):
+    layers = [inputs(x=(2, 2, 40, 4)), python("y", OneQuery)]
+    got = results(layers, Passes(fuse=True), open_backend(device), Phase.TEST)
+    assert_same(got, results(layers, Passes(), phase=Phase.TEST), 1e-5)
 
 
 @pytest.mark.parametrize("attention", [Capped, FiniteFill, FrozenSum])

@@ -24,6 +24,7 @@ from grouphead.ir import ops
 from grouphead.ir.algebra import ZERO
 from grouphead.ir.expressions import Expr, Position, replace_leaves, shape_of
 from grouphead.ir.frames import extent
+from grouphead.ir.ops.attention import lies_by_rows
 from grouphead.ir.products import transposed
 from grouphead.ir.shapes import Shape
 from grouphead.ir.tensors import Storage, Tensor
@@ -108,7 +109,7 @@ class _Match:
         steps: list[ops.Op] = []
 
         def by_rows(tensor: Tensor) -> Tensor:
-            if tensor.strides[3] == 1:
+            if lies_by_rows(tensor):
                 return tensor
             steps.append(ops.Map(copy := Tensor.new("by rows", tensor.shape), tensor))
             return copy
@@ -120,7 +121,7 @@ class _Match:
             bias = Tensor.new("bias", (1, 1, 1, *shape_of(formula.bias)[:-1], self._shape[3])[-4:])
             steps.append(ops.Map(bias, formula.bias))
         _require(not self._listing.changes([second.out], second.index, len(self._listing.ops)))
-        is_direct = second.out.strides[3] == 1 and not second.accumulate
+        is_direct = lies_by_rows(second.out) and not second.accumulate
         op = ops.AttentionForward(
             query=by_rows(query),
             key=by_rows(key),
@@ -171,7 +172,7 @@ class _Match:
                 if self._can_write_early(product, place, [*gradients.values()]):
                     targets[name] = product.out
                 self._edits[product.index] = [*_delivery(product, targets[name])]
-        dout = douts[0] if douts[0].strides[3] == 1 else Tensor.new("dout", douts[0].shape)
+        dout = douts[0] if lies_by_rows(douts[0]) else Tensor.new("dout", douts[0].shape)
         copies = [ops.Map(dout, douts[0])] * (dout is not douts[0])
         self._edits[place][:0] = [*copies, forward.backward(dout=dout, dscores=dscores, **targets)]
 
@@ -331,7 +332,7 @@ class _Match:
             index in own or all(x.storage is not out.storage for _, x in op.operands())
             for index, op in enumerate(listing.ops[place : product.index], place)
         )
-        is_plain = out.strides[3] == 1 and not product.accumulate
+        is_plain = lies_by_rows(out) and not product.accumulate
         return is_plain and listing.is_own(out) and is_untouched
 
 

@@ -8,13 +8,19 @@ from grouphead.ir.shapes import Shape
 from grouphead.ir.tensors import Tensor
 
 
+def lies_by_rows(heads: Tensor) -> bool:
+    """Whether each row is contiguous, and follows the one before it."""
+    (rows, width), (pitch, step) = heads.shape[2:], heads.strides[2:]
+    return min(heads.strides) >= 0 and (step == 1 or width == 1) and (pitch >= width or rows == 1)
+
+
 @dataclass(frozen=True, kw_only=True)
 class AttentionOp(Op):
     """`out = dropout(softmax(scale * query @ key' + bias)) @ value`, for each sample and head.
 
     `query` is (N, heads, T, D), `key` (N, heads, S, D), `value` (N, heads, S, E) and `out`
     (N, heads, T, E). `bias` has four axes and broadcasts to the scores, (N, heads, T, S), along any
-    but the last. All these, and their gradients, have any strides but the last, which is 1.
+    but the last. All these, and their gradients, have any strides that `lies_by_rows` allows.
 
     With `causal`, query t sees keys 0 to t. A query whose scores are all minus infinity gives every
     key a weight of zero. With a `random_key`, dropout scales up the weights that `draw_kept` marks,
@@ -49,7 +55,7 @@ class AttentionOp(Op):
         return Uniform(out, self.random_key, self.stream, self.joined, self.dropout_ratio)
 
     def takes_view(self, name: str, tensor: Tensor) -> bool:
-        return name in self.heads and (tensor.strides[-1] == 1 or tensor.shape[-1] == 1)
+        return name in self.heads and lies_by_rows(tensor)
 
     def _shared_fields(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in fields(AttentionOp)}
