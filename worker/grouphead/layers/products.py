@@ -8,6 +8,7 @@ from grouphead.ir.ops import Map, MatMul, Reduce
 from grouphead.ir.products import product, transposed
 from grouphead.ir.shapes import Shape, describe
 from grouphead.ir.tensors import Tensor
+from grouphead.ir.views import with_rank
 from grouphead.layers.arithmetic import broadcast, mismatch
 from grouphead.layers.base import (
     DeclaredParameter,
@@ -63,7 +64,8 @@ class InnerProduct(LayerType):
             left, right = (x, dy) if self.transpose else (dy, x)
             yield MatMul(dweights, left.transpose(), right, accumulate=True)
         if self.bias_term and (dbias := io.param_diff[1]):
-            yield Reduce(dbias.reshape(1, self.num_output), dy, accumulate=True)
+            # In the top's own shape, the sum can join the loop that writes its terms.
+            yield Reduce(with_rank(dbias, len(io.top[0].shape)), io.top_diff[0], accumulate=True)
         if dx := io.bottom_diff[0]:
             yield MatMul(dx.reshape(*x.shape), dy, self._by_output(io.param[0]))
 
