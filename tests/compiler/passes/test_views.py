@@ -6,9 +6,12 @@ import numpy as np
 import pytest
 
 import grouphead
+from grouphead.backends.base import Numerics
+from grouphead.backends.selection import open_backend
+from grouphead.compiler.passes import precision
 from grouphead.compiler.pipeline import Passes
 from grouphead.compiler.program import all_ops
-from grouphead.ir.ops import Map
+from grouphead.ir.ops import Map, MatMul
 from grouphead.ir.tensors import Tensor
 from tests.compiler.harness import ALL, ALL_ON_A_GPU, Unfusing, compiled, results
 from tests.compiler.test_pipeline import assert_same
@@ -52,6 +55,18 @@ def test_the_heads_of_a_block_are_views_in_both_directions(packed, backend):
     net = block({"type": "TanH"}, packed=packed)
     assert copies(net) == 0
     assert_same(results(net, ALL, backend), results(net, Passes()), 1e-5)
+
+
+@pytest.mark.slow
+def test_views_of_heads_run_in_bfloat16(cuda_device, monkeypatch):
+    """The weighting is linear, so that it does not magnify roundings. A path has 16 at most."""
+    monkeypatch.setattr(precision, "_LEAST_MATRIX_SIDE", 1)
+    net, passes = block({"type": "Power", "scale": 0.5}), Passes(fuse=True, bfloat16=True)
+    program, _ = compiled(net, passes)
+    products = [op for op in all_ops(program.backward) if isinstance(op, MatMul)]
+    assert all(op.a.storage.is_bfloat16 for op in products)
+    backend = open_backend(cuda_device, Numerics("bfloat16"))
+    assert_same(results(net, passes, backend), results(net, Passes()), 16 * 2**-9)
 
 
 @pytest.mark.parametrize(("samples", "heads"), [(1, 1), (48, 8)])
