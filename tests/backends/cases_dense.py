@@ -18,10 +18,9 @@ from grouphead.ir.expressions import (
     not_equal,
     where,
 )
-from grouphead.ir.products import transposed
 from grouphead.ir.shapes import channels_last_strides
 from grouphead.ir.tensors import Tensor
-from grouphead.ir.views import expanded, permuted
+from grouphead.ir.views import expanded, permuted, transposed
 from tests.backends.harness import Case, fixed, normal
 
 SPECIAL = np.array([np.nan, -np.inf, -100, -2.5, -2, -1, -0.5, -0.0, 0, 0.25, 1, 2, 3, 100, np.inf])

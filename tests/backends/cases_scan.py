@@ -2,7 +2,7 @@
 
 from grouphead.ir.expressions import tanh
 from grouphead.ir.ops import Map, MatMul, Scan
-from grouphead.ir.products import transposed
+from grouphead.ir.views import transposed
 from tests.backends.cases_dense import tensor
 from tests.backends.harness import Case, normal
 

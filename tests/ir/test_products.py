@@ -8,9 +8,9 @@ import pytest
 from grouphead.backends.base import view
 from grouphead.backends.reference.backend import ReferenceBackend
 from grouphead.ir.ops import MatMul
-from grouphead.ir.products import for_blas, product, transposed
+from grouphead.ir.products import for_blas, product
 from grouphead.ir.tensors import Tensor
-from grouphead.ir.views import is_matrix, permuted, reshaped, seen_through
+from grouphead.ir.views import is_matrix, permuted, reshaped, seen_through, transposed
 
 
 def scattered(rng, shape):

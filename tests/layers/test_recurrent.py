@@ -12,6 +12,7 @@ from grouphead.layers.recurrent import LSTM
 from grouphead.spec.net import Phase
 from tests.compiler.harness import ALL, results
 from tests.compiler.test_pipeline import assert_same
+from tests.compiler.test_templates import ON_A_CPU, count_compilations
 from tests.layers.single import forward, net_of, randomize, run
 from tests.nets import assert_close, inputs, layer, random
 from tests.training import runs
@@ -102,6 +103,16 @@ def test_the_passes_change_nothing_around_a_recurrence(layer_type, phase, backen
     ]
     passes = replace(ALL, constants=phase is Phase.TEST)
     assert_same(results(net, passes, backend, phase), results(net, Passes(), phase=phase), 1e-4)
+
+
+@pytest.mark.parametrize("layer_type", ["RNN", "LSTM"])
+def test_sequences_of_any_length_share_one_compilation(layer_type):
+    it = layer("it", layer_type, bottom=["data", "cont"], num_output=8, loss_weight=1)
+    shapes = [
+        [(steps, streams, 5), (steps, streams)] for steps, streams in [(7, 3), (40, 6), (2, 2)]
+    ]
+    net = [inputs(data=(7, 3, 5), cont=(7, 3)), it]
+    assert count_compilations(net, ON_A_CPU, shapes) == (1, 3)
 
 
 def endless_job(folder, **fields):

@@ -15,6 +15,7 @@ from grouphead.ir.ops import Map, MatMul
 from grouphead.ir.tensors import Tensor
 from tests.compiler.harness import ALL, ALL_ON_A_GPU, Unfusing, compiled, results
 from tests.compiler.test_pipeline import assert_same
+from tests.compiler.test_templates import ON_A_CPU, count_compilations
 from tests.nets import inputs, layer
 
 
@@ -55,6 +56,11 @@ def test_the_heads_of_a_block_are_views_in_both_directions(packed, backend):
     net = block({"type": "TanH"}, packed=packed)
     assert copies(net) == 0
     assert_same(results(net, ALL, backend), results(net, Passes()), 1e-5)
+
+
+def test_a_block_is_compiled_once_for_any_batch_and_length():
+    shapes = [[(2, 5, 8)], [(7, 33, 8)], [(3, 2, 8)]]
+    assert count_compilations(block({"type": "TanH"}), ON_A_CPU, shapes) == (1, 3)
 
 
 @pytest.mark.slow

@@ -15,7 +15,6 @@ from grouphead.ir import ops
 from grouphead.ir.derivatives import Destination, derive
 from grouphead.ir.shapes import Shape, describe
 from grouphead.ir.tensors import Storage, Tensor
-from grouphead.ir.views import permuted as permuted
 from grouphead.layers.fillers import Filler
 from grouphead.spec.base import Repeated, Spec, Upper
 from grouphead.spec.net import Phase

@@ -17,6 +17,7 @@ from grouphead.ir.expressions import Expr, Function, Position, equal, log, maxim
 from grouphead.ir.ops import Gather, Load
 from grouphead.ir.shapes import Shape, describe
 from grouphead.ir.tensors import Tensor
+from grouphead.ir.views import permuted
 from grouphead.layers.base import (
     Divisor,
     EngineOption,
@@ -25,7 +26,6 @@ from grouphead.layers.base import (
     Ops,
     ShapeError,
     around_axis,
-    permuted,
 )
 from grouphead.layers.losses import Ignoring, Normalized
 from grouphead.layers.registry import register

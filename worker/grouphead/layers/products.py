@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from grouphead.ir.ops import Map, MatMul, Reduce
-from grouphead.ir.products import product, transposed
+from grouphead.ir.products import product
 from grouphead.ir.shapes import Shape, describe
 from grouphead.ir.tensors import Tensor
-from grouphead.ir.views import with_rank
+from grouphead.ir.views import transposed, with_rank
 from grouphead.layers.arithmetic import broadcast, mismatch
 from grouphead.layers.base import (
     DeclaredParameter,

@@ -10,10 +10,10 @@ from typing import ClassVar, NamedTuple
 
 from grouphead.ir.expressions import Constant, Expr, equal, sigmoid, tanh, where
 from grouphead.ir.ops import Map, MatMul, Reduce, Scan
-from grouphead.ir.products import product, transposed
+from grouphead.ir.products import product
 from grouphead.ir.shapes import Shape, describe
 from grouphead.ir.tensors import Tensor
-from grouphead.ir.views import with_rank
+from grouphead.ir.views import transposed, with_rank
 from grouphead.layers.base import DeclaredParameter, LayerType, Operands, Ops, ShapeError
 from grouphead.layers.fillers import ZEROS, Filler
 from grouphead.layers.products import InnerProduct

@@ -8,6 +8,7 @@ from grouphead.ir.expressions import Expr, absolute, equal, sign, sqrt, where
 from grouphead.ir.ops import Map, PoolForward, PoolGeometry, Reduce, TopK
 from grouphead.ir.shapes import Shape
 from grouphead.ir.tensors import Tensor
+from grouphead.ir.views import permuted
 from grouphead.layers.base import (
     SUM,
     Divisor,
@@ -17,7 +18,6 @@ from grouphead.layers.base import (
     ShapeError,
     around_axis,
     canonical_axis,
-    permuted,
     with_length,
 )
 from grouphead.layers.registry import register

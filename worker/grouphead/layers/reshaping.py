@@ -11,6 +11,7 @@ from grouphead.ir.ops import Map
 from grouphead.ir.shapes import Shape, describe
 from grouphead.ir.symbols import computed
 from grouphead.ir.tensors import Tensor
+from grouphead.ir.views import permuted
 from grouphead.layers.base import (
     ANY_NUMBER,
     BlobShape,
@@ -20,7 +21,6 @@ from grouphead.layers.base import (
     ShapeError,
     box,
     canonical_axis,
-    permuted,
     with_length,
 )
 from grouphead.layers.registry import register

@@ -25,10 +25,9 @@ from grouphead.ir.algebra import ZERO
 from grouphead.ir.expressions import Expr, Position, replace_leaves, shape_of
 from grouphead.ir.frames import extent
 from grouphead.ir.ops.attention import lies_by_rows
-from grouphead.ir.products import transposed
 from grouphead.ir.shapes import Shape
 from grouphead.ir.tensors import Storage, Tensor
-from grouphead.ir.views import expanded, reshaped
+from grouphead.ir.views import expanded, reshaped, transposed
 
 _Edits = dict[int, list[ops.Op]]
 

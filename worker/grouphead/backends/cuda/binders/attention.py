@@ -19,9 +19,8 @@ from grouphead.backends.cuda.gpu import Gpu, locate, memory_of
 from grouphead.backends.cuda.launching import Kernel, ThreadTeams, c_type, element_count, structure
 from grouphead.ir import ops
 from grouphead.ir.expressions import Constant, equal, maximum, where
-from grouphead.ir.products import transposed
 from grouphead.ir.tensors import Dtype, Storage, Tensor
-from grouphead.ir.views import expanded, packed_strides
+from grouphead.ir.views import expanded, packed_strides, transposed
 
 _VECTOR = POINTER_ALIGNMENT // 2
 """cuDNN moves this many bfloat16 at once, so each of its rows must start at a multiple."""
