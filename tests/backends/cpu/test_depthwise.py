@@ -25,7 +25,7 @@ def test_the_weights_gradient_is_exact_for_any_geometry(monkeypatch, seed):
     geometry = ops.ConvGeometry(*(tuple(x.tolist()) for x in (stride, pad, dilation)), channels)
     op = ops.ConvBackwardWeights(geometry, x, dy, dweights, dbias, channels_last=True)
     memory = {t.storage: rng.integers(-3, 4, t.size).astype(np.float32) for _, t in op.operands()}
-    launch = depthwise.prepare_weights_gradient(ThreeThreads(), op)(memory)
+    launch = depthwise.bind_weights_gradient(ThreeThreads(), op, memory)
     for _ in range(2):
         expected = ORACLES[type(op)](op, lambda t: view(t, memory).astype(np.float64))
         launch()

@@ -20,8 +20,9 @@ from grouphead.backends.cpu import (
     products,
 )
 from grouphead.backends.cpu.attention import bind_attention
-from grouphead.backends.cpu.codegen import OpenMpPool
+from grouphead.backends.cpu.depthwise import bind_weights_gradient
 from grouphead.backends.cpu.engine import Engine
+from grouphead.backends.cpu.jit import OpenMpPool
 from grouphead.backends.cpu.lookup import bind_lookup
 from grouphead.backends.cpu.loops import bind_update, prepare_loop
 from grouphead.backends.cpu.uniform import bind_uniform
@@ -41,6 +42,7 @@ GENERATED_BINDERS: Mapping[type[ops.Op], Callable[[OpenMpPool, Any, Buffers], La
     ops.FusedLoop: _bind_loop,
     ops.UpdateWeights: bind_update,
     ops.Uniform: bind_uniform,
+    ops.ConvBackwardWeights: bind_weights_gradient,
     ops.Gather: bind_lookup,
     ops.ScatterAdd: bind_lookup,
     ops.AttentionForward: bind_attention,

@@ -13,8 +13,6 @@ from operator import or_
 from string import Template
 from typing import Literal, NamedTuple
 
-from grouphead.backends.cpu.jit import OpenMpPool as OpenMpPool
-from grouphead.backends.cpu.jit import compile_kernel as compile_kernel
 from grouphead.backends.cpu.vectors import (
     DECLARATIONS,
     DOUBLES,

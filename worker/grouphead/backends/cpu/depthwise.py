@@ -1,6 +1,6 @@
 """The gradient of a depthwise convolution's weights, through the skeleton in depthwise.ll.
 
-oneDNN has a direct kernel only for windows up to three wide, and is ten times slower without it.
+oneDNN's is fast only for windows up to three wide. For those of five it takes ten times as long.
 """
 
 import functools
@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from grouphead.backends.base import Buffers, Launch, Placer, view
+from grouphead.backends.base import Buffers, Launch, Placer, Staged, view
 from grouphead.backends.cpu.jit import OpenMpPool, compile_kernel
 from grouphead.backends.cpu.library import UnsupportedError
 from grouphead.backends.cpu.loops import prepare_loop
@@ -25,7 +25,8 @@ _VECTOR_BYTES = 4 * LANES
 _ADDRESSES = ("x", "dy", "totals", "spans", "spans_end")
 
 
-def prepare_weights_gradient(threads: OpenMpPool, op: ConvBackwardWeights) -> Placer:
+@Staged
+def bind_weights_gradient(threads: OpenMpPool, op: ConvBackwardWeights) -> Placer:
     channels, _, height, *others = op.dweights.shape
     if not (op.geometry.groups == op.x.shape[1] == channels >= LANES and op.channels_last):
         raise UnsupportedError("the convolution is not depthwise over a vector's channels")

@@ -7,7 +7,7 @@ from string import Template
 import numpy as np
 
 from grouphead.backends.base import Buffers, Launch, view
-from grouphead.backends.cpu.codegen import OpenMpPool, compile_kernel
+from grouphead.backends.cpu.jit import OpenMpPool, compile_kernel
 from grouphead.backends.cpu.library import UnsupportedError
 from grouphead.ir.ops import Gather, ScatterAdd
 
