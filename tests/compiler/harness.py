@@ -8,7 +8,7 @@ import numpy as np
 from grouphead.backends.base import in_order
 from grouphead.backends.reference.backend import ReferenceBackend
 from grouphead.compiler.gradients import plan_gradients
-from grouphead.compiler.graph import build_graph
+from grouphead.compiler.graph import build_graph, with_traced_layers
 from grouphead.compiler.lowering import LoweringContext
 from grouphead.compiler.parameters import build_table
 from grouphead.compiler.pipeline import Passes, compile_segment
@@ -94,7 +94,7 @@ def compiled(net, passes, phase=Phase.TRAIN):
 
 def only_segment(net, phase=Phase.TRAIN):
     """Its layers, the shapes of its inputs, and what lowering needs."""
-    graph = build_graph(load_net(net), phase)
+    graph = with_traced_layers(build_graph(load_net(net), phase))
     known, cut = infer_graph(graph), partition(graph, ())
     table = build_table(graph, known.parameters)
     plan = LoweringContext(table, plan_gradients(graph, table), cut.visible, defers_statistics=True)

@@ -16,7 +16,8 @@ from grouphead.ir.expressions import Position, equal, not_equal, trunc, where
 from grouphead.ir.tensors import Dtype, Tensor
 from tests.compiler.harness import ALL_ON_A_GPU, Unfusing, compiled, results
 from tests.compiler.test_pipeline import assert_same
-from tests.nets import inputs, layer
+from tests.nets import inputs, layer, python
+from tests.traced.harness import layer_of
 
 
 def test_an_argmax_that_feeds_a_product_still_names_its_row(cuda_device):
@@ -36,6 +37,49 @@ def test_an_argmax_that_feeds_a_product_still_names_its_row(cuda_device):
     net.params["rows"][0].data = np.arange(512).reshape(512, 1)
     rows = net.forward(data=np.eye(256))["rows"]
     np.testing.assert_array_equal(rows.ravel(), np.arange(256, 512))
+
+
+def _argmax(xp, scores, ids):
+    return xp.argmax(scores, axis=1, keepdims=True) + 0 * scores
+
+
+def _chosen(xp, scores, ids):
+    return xp.where(scores > 0, ids, scores)
+
+
+def _counted(xp, scores, ids):
+    return xp.where(scores > 0, xp.arange(256) + 256, scores)
+
+
+def _shuffled(xp, scores, ids):
+    both = xp.concat([scores, ids + 0 * scores], axis=1)
+    return xp.reshape(xp.permute_dims(xp.reshape(both, (256, 2, 256)), (1, 0, 2))[1], (256, 256))
+
+
+USES = {
+    "take": lambda xp, ids: xp.take(xp.arange(512), xp.reshape(ids, (-1,)), axis=0),
+    "equal": lambda xp, ids: xp.sum((ids[..., None] == xp.arange(512)) * xp.arange(512), axis=2),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("make", [_argmax, _chosen, _counted, _shuffled])
+def test_a_traced_layers_ids_are_not_narrowed_between_two_products(make, use):
+    def net(*users):
+        return [
+            inputs(data=(256, 256), ids=(256, 256)),
+            layer("scores", "InnerProduct", bottom="data", num_output=256),
+            python("made", layer_of(make), bottom=["scores", "ids"]),
+            layer("next", "InnerProduct", num_output=256, bias_term=False),
+            *users,
+        ]
+
+    def narrowed(layers):
+        program, _ = compiled(layers, Passes(bfloat16=True))
+        return {each.name for each in program.own_storages() if each.is_bfloat16}
+
+    assert "made data" in narrowed(net())
+    assert "made data" not in narrowed(net(python("used", layer_of(USES[use]), bottom="made")))
 
 
 def test_indices_are_followed_both_ways_but_not_through_a_comparison():

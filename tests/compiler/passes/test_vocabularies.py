@@ -11,6 +11,7 @@ from grouphead.ir import ops
 from grouphead.spec.net import Phase
 from tests.compiler.harness import ALL_ON_A_GPU, Unfusing, compiled, results
 from tests.compiler.test_pipeline import assert_same
+from tests.compiler.test_templates import IN_BFLOAT16, count_compilations
 from tests.nets import inputs, layer
 
 WORDS = 1027
@@ -75,3 +76,9 @@ def test_only_aligned_bfloat16_is_as_large_as_the_scores_or_the_table():
         if isinstance(op, ops.MatMul):
             assert op.a.storage.is_bfloat16
             assert not any(max(x.strides) % 8 or x.offset % 8 for _, x in op.operands())
+
+
+def test_one_compilation_serves_every_batch_size():
+    sequence = [[(samples, 64)] * 2 for samples in (5, 6, 9, 16)]
+    passes = replace(IN_BFLOAT16, vocabularies=True)
+    assert count_compilations(MODELS["tied"], passes, sequence) == (1, 4)

@@ -16,6 +16,8 @@ MOST_PLACES = 2**24
 
 COMPARISONS = {Function.GREATER, Function.GREATER_EQUAL, Function.EQUAL, Function.NOT_EQUAL}
 
+_CUTS = (Function.TRUNC, Function.FLOOR)
+
 _INDEX_FIELDS = {"indices", "choices", "images", "rows", "columns", "labels"}
 
 
@@ -38,17 +40,19 @@ def holding_indices(listed: Sequence[ops.Op]) -> set[Storage]:
     """The storages whose values come from an index or a position, or go on to be used as one."""
     made: set[Storage] = set()
     for op in listed:
-        made.update(_indices(op))
+        made.update(index_operands(op))
         # What is weighted by positions, as an interpolation is, is no position.
         sources = [each for each in _passed_on(op) if not isinstance(each, Constant)]
         if sources and all(isinstance(x, Position) or _is_in(x, made) for x in sources):
             made.update(tensor.storage for tensor in op.writes())
     used: set[Storage] = set()
     for op in reversed(listed):
-        used.update(_indices(op))
+        used.update(index_operands(op))
         sources = [*_matched(op)]
         # A pooling's choices are positions, and are not made of its input.
-        if used.intersection(tensor.storage for tensor in op.writes()).difference(_indices(op)):
+        if used.intersection(tensor.storage for tensor in op.writes()).difference(
+            index_operands(op)
+        ):
             sources += _passed_on(op)
         used.update(each.storage for each in sources if isinstance(each, Tensor))
     return made | used
@@ -69,7 +73,8 @@ def _is_in(leaf: Expr, storages: set[Storage]) -> bool:
     return isinstance(leaf, Tensor) and leaf.storage in storages
 
 
-def _indices(op: ops.Op) -> Iterator[Storage]:
+def index_operands(op: ops.Op) -> Iterator[Storage]:
+    """Those that the op reads or writes as indices, which it says by the names of their fields."""
     return (tensor.storage for name, tensor in op.operands() if name in _INDEX_FIELDS)
 
 
@@ -87,6 +92,6 @@ def _matched(op: ops.Op) -> Iterator[Expr]:
         if not isinstance(node, Apply):
             continue
         is_test = node.function in (Function.EQUAL, Function.NOT_EQUAL)
-        if node.function is Function.TRUNC or (is_test and Constant(0) not in node.operands):
+        if node.function in _CUTS or (is_test and Constant(0) not in node.operands):
             for operand in node.operands:
                 yield from values(operand)

@@ -12,7 +12,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from grouphead.compiler.parameters import ParameterUse
-from grouphead.compiler.passes.indices import holding_indices, values
+from grouphead.compiler.passes.indices import holding_indices, index_operands, values
 from grouphead.compiler.program import Listing, Program
 from grouphead.ir import ops
 from grouphead.ir.expressions import Apply, Expr, Function, leaves
@@ -73,7 +73,9 @@ def _needed(op: ops.Op) -> tuple[str, ...]:
 
 
 def is_large_product(op: ops.Op) -> bool:
-    return isinstance(op, ops.MatMul) and min(*op.a.shape[-2:], op.b.shape[-1]) >= LEAST_MATRIX_SIDE
+    if not isinstance(op, ops.MatMul):
+        return False
+    return all(side >= LEAST_MATRIX_SIDE for side in (*op.a.shape[-2:], op.b.shape[-1]))
 
 
 def _allowed(op: ops.Op) -> tuple[str, ...]:
@@ -127,7 +129,7 @@ def _from_products(program: Program, listing: Listing) -> set[Storage]:
         read = values(op.expression) if isinstance(op, ops.Map) else op.reads()
         sources = {each.storage for each in read if isinstance(each, Tensor)}
         if isinstance(op, _PRODUCTS) or (sources & found and not isinstance(op, ops.Reduce)):
-            found.update(tensor.storage for tensor in op.writes())
+            found |= {tensor.storage for tensor in op.writes()}.difference(index_operands(op))
         elif sources:
             mixed.update(tensor.storage for tensor in op.writes())
     return found - mixed
