@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, Generic, Self, TypeVar, get_args
+from typing import Any, Generic, Self, TypeVarTuple, get_args
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -18,8 +18,7 @@ from grouphead.ir.ops import FusedLoop, Load, Map, Op, Reduce
 from grouphead.ir.tensors import Storage, Tensor
 from grouphead.spec.job import Precision
 
-_Context = TypeVar("_Context")
-_Op = TypeVar("_Op")
+_Given = TypeVarTuple("_Given")
 
 Array = Any
 """A NumPy array on a CPU and a CuPy array on a GPU. A *buffer* is a flat, contiguous one."""
@@ -61,17 +60,17 @@ Placer = Callable[[Buffers], Launch]
 """Binds an op whose planning is done. It may be called many times, with other buffers."""
 
 
-class Staged(Generic[_Context, _Op]):
+class Staged(Generic[*_Given]):
     """Makes a binder of a function that does all but place an op, which is then done just once.
 
-    It pays for the ops that a deep net repeats. The context is the back end's own.
+    It pays for the ops that a deep net repeats.
     """
 
-    def __init__(self, prepare: Callable[[_Context, _Op], Placer]) -> None:
+    def __init__(self, prepare: Callable[[*_Given], Placer]) -> None:
         self.prepare = prepare
 
-    def __call__(self, context: _Context, op: _Op, memory: Buffers) -> Launch:
-        return self.prepare(context, op)(memory)
+    def __call__(self, *arguments: *tuple[*_Given, Buffers]) -> Launch:
+        return self.prepare(*arguments[:-1])(arguments[-1])
 
 
 def place_in_order(placers: Sequence[Placer]) -> Placer:
@@ -249,9 +248,17 @@ HostArray = NDArray[Any]
 
 def view(tensor: Tensor, memory: Buffers) -> HostArray:
     """The tensor's elements, with no copy. NumPy refuses a view that overruns the buffer."""
-    buffer = buffer_of(tensor, memory)
-    strides = tuple(stride * buffer.itemsize for stride in tensor.strides)
-    return np.ndarray(tensor.shape, buffer.dtype, buffer, tensor.offset * buffer.itemsize, strides)
+    buffer = memory[tensor.storage]
+    if type(buffer) is not np.ndarray:
+        buffer = buffer_of(tensor, memory)
+    size = buffer.itemsize
+    strides = _in_bytes(tensor.strides, size)
+    return np.ndarray(tensor.shape, buffer.dtype, buffer, tensor.offset * size, strides)
+
+
+@functools.lru_cache(maxsize=256)
+def _in_bytes(strides: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    return tuple([stride * itemsize for stride in strides])
 
 
 def aligned_zeros(size: int, dtype: np.dtype[Any]) -> HostArray:

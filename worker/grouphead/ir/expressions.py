@@ -45,6 +45,9 @@ class Function(Enum):
     ISFINITE = auto()
     WHERE = auto()
 
+    __hash__ = object.__hash__
+    """An enum's own is written in Python, and expressions are hashed often."""
+
     def __call__(self, *operands: Expr | float) -> Apply:
         return Apply(self, tuple(map(as_expression, operands)))
 

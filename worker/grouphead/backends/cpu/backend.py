@@ -108,7 +108,8 @@ def _prepare(choices: _Choices, op: ops.Op, first: int = 0) -> Placer:
             return binder.prepare(context, op)
     if isinstance(op, ops.FusedLoop):
         return place_in_order([_prepare(choices, member) for member in op.members])
-    return partial(BINDERS[type(op)], op)
+    numpys = BINDERS[type(op)]
+    return numpys.prepare(op) if isinstance(numpys, Staged) else partial(numpys, op)
 
 
 def _try(place: Placer, choices: _Choices, op: ops.Op, after: int, memory: Buffers) -> Launch:

@@ -6,7 +6,7 @@ import ctypes
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -133,6 +133,7 @@ class PrimitiveDescriptor:
 
     engine: Engine
     handle: Handle
+    _layouts: dict[int, Handle] = field(default_factory=dict, init=False)
 
     @property
     def implementation(self) -> str:
@@ -143,8 +144,11 @@ class PrimitiveDescriptor:
 
     def layout(self, argument: int) -> Handle:
         """The memory descriptor of one argument. It belongs to the plan, and dies with it."""
-        query = self.engine.library.dnnl_primitive_desc_query_md
-        return Handle(query(self.handle, Enumerator.QUERY_EXEC_ARG_MD, argument))
+        if (layout := self._layouts.get(argument)) is None:
+            query = self.engine.library.dnnl_primitive_desc_query_md
+            layout = Handle(query(self.handle, Enumerator.QUERY_EXEC_ARG_MD, argument))
+            self._layouts[argument] = layout
+        return layout
 
     def size(self, argument: ArgumentRole) -> int:
         """How many float32 elements hold one argument, with its padding."""

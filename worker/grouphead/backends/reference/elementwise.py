@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from grouphead.backends.base import Buffers, HostArray, Launch, in_order, view
+from grouphead.backends.base import Buffers, HostArray, Launch, Placer, Staged, in_order, view
 from grouphead.ir import ops
 from grouphead.ir.expressions import Apply, Constant, Expr, Function, Position, leaves, shape_of
 from grouphead.ir.tensors import Tensor
@@ -21,27 +21,39 @@ _PREDICATES = {
     Function.ISFINITE,
 }
 
-
-def bind_map(op: ops.Map, memory: Buffers) -> Launch:
-    out = view(op.out, memory)
-    return _compile(op.expression, memory, out.dtype, out)
+_Functions = dict[Function, Callable[..., Any]]
 
 
-def bind_reduce(op: ops.Reduce, memory: Buffers) -> Launch:
-    shape = shape_of(op.expression)
-    out = view(op.out, memory)
-    axes = tuple(axis for axis in range(len(shape)) if not out.ndim or out.shape[axis] == 1)
-    terms = _compile(op.expression, memory, out.dtype)
+@Staged
+def bind_map(op: ops.Map) -> Placer:
+    formula = _Formula(op.expression)
 
-    if op.maximum:
-        return lambda: np.copyto(out, np.max(terms(), axis=axes).reshape(out.shape))
+    def place(memory: Buffers) -> Launch:
+        out = view(op.out, memory)
+        return formula.bind(memory, out.dtype, out)
 
-    def launch() -> None:
-        # NumPy sums pairwise along one axis only, so a float32 total would drift over the others.
-        total = np.sum(terms(), axis=axes, dtype=np.float64).reshape(out.shape)
-        out[...] = out + total if op.accumulate else total
+    return place
 
-    return launch
+
+@Staged
+def bind_reduce(op: ops.Reduce) -> Placer:
+    formula, rank, kept = _Formula(op.expression), len(shape_of(op.expression)), op.out.shape
+    axes = tuple(axis for axis in range(rank) if not kept or kept[axis] == 1)
+
+    def place(memory: Buffers) -> Launch:
+        out = view(op.out, memory)
+        terms = formula.bind(memory, out.dtype)
+        if op.maximum:
+            return lambda: np.copyto(out, np.max(terms(), axis=axes).reshape(out.shape))
+
+        def launch() -> None:
+            # NumPy sums pairwise along one axis only, so a float32 total would drift over others.
+            total = np.sum(terms(), axis=axes, dtype=np.float64).reshape(out.shape)
+            out[...] = out + total if op.accumulate else total
+
+        return launch
+
+    return place
 
 
 def bind_loop(op: ops.FusedLoop, memory: Buffers) -> Launch:
@@ -53,46 +65,61 @@ def bind_loop(op: ops.FusedLoop, memory: Buffers) -> Launch:
     )
 
 
-def _compile(
-    expression: Expr, memory: Buffers, dtype: np.dtype[Any], out: HostArray | None = None
-) -> Callable[[], Any]:
-    """A function that gives the expression's value, or stores it in `out`."""
-    if not isinstance(expression, Apply):
-        leaf = _leaf(expression, memory, dtype)
-        return (lambda: leaf) if out is None else (lambda: np.copyto(out, leaf))
-    places = {leaf: place for place, leaf in enumerate(leaves(expression))}
-    given = [_leaf(leaf, memory, dtype) for leaf in places]
-    steps: list[tuple[Callable[..., Any], list[int]]] = []
+class _Formula:
+    """An expression as steps over a list that starts with its leaves.
 
-    def place_of(node: Expr) -> int:
-        if node not in places:
+    Each step has its function, its operands, and those of them that no later step needs.
+    """
+
+    def __init__(self, expression: Expr) -> None:
+        self._leaves = leaves(expression)
+        self._places = {leaf: place for place, leaf in enumerate(self._leaves)}
+        self._steps: list[tuple[Function, list[int], list[int]]] = []
+        self._add(expression)
+        last_steps = {place: step for step in self._steps for place in step[1]}
+        for place, step in last_steps.items():
+            step[2].append(place)
+
+    def bind(
+        self, memory: Buffers, dtype: np.dtype[Any], out: HostArray | None = None
+    ) -> Callable[[], Any]:
+        """A function that gives the expression's value, or stores it in `out`."""
+        given = [_leaf(leaf, memory, dtype) for leaf in self._leaves]
+        if not self._steps:
+            return (lambda: given[0]) if out is None else partial(np.copyto, out, given[0])
+        return partial(self._evaluate, _functions(dtype), given, out)
+
+    def _add(self, node: Expr) -> int:
+        if (place := self._places.get(node)) is None:
             assert isinstance(node, Apply)
-            operands = [place_of(operand) for operand in node.operands]
-            steps.append((_function(node, dtype, out if node is expression else None), operands))
-            places[node] = len(places)
-        return places[node]
+            self._steps.append((node.function, list(map(self._add, node.operands)), []))
+            place = self._places[node] = len(self._places)
+        return place
 
-    place_of(expression)
-    last_steps = {place: step for step in steps for place in step[1]}
-    program = [(*step, [k for k in step[1] if last_steps[k] is step]) for step in steps]
-
-    def evaluate() -> Any:
+    def _evaluate(self, functions: _Functions, given: list[Any], out: HostArray | None) -> Any:
         values = given.copy()
-        for function, operands, finished in program:
-            values.append(function(*[values[place] for place in operands]))
+        for function, operands, finished in self._steps[:-1]:
+            values.append(functions[function](*[values[place] for place in operands]))
             for place in finished:
                 values[place] = None
-        return values[-1]
+        function, operands, _ = self._steps[-1]
+        return functions[function](*[values[place] for place in operands], out=out)
 
-    return evaluate
+
+@cache
+def _functions(dtype: np.dtype[Any]) -> _Functions:
+    functions: _Functions = {
+        Function.WHERE: partial(_storing, np.where),
+        Function.ERF: partial(_storing, partial(_erf, dtype)),
+    }
+    for each in set(Function) - functions.keys():
+        ufunc = getattr(np, each.name.lower())
+        functions[each] = ufunc if each in _PREDICATES else partial(ufunc, dtype=dtype)
+    return functions
 
 
-def _function(node: Apply, dtype: np.dtype[Any], out: HostArray | None) -> Callable[..., Any]:
-    if node.function in (Function.WHERE, Function.ERF):
-        plain: Any = np.where if node.function is Function.WHERE else partial(_erf, dtype)
-        return plain if out is None else lambda *operands: np.copyto(out, plain(*operands))
-    options = {} if node.function in _PREDICATES else {"dtype": dtype}
-    return partial(getattr(np, node.function.name.lower()), out=out, **options)
+def _storing(function: Callable[..., Any], *operands: Any, out: HostArray | None = None) -> Any:
+    return function(*operands) if out is None else np.copyto(out, function(*operands))
 
 
 def _erf(dtype: np.dtype[Any], x: Any) -> Any:
