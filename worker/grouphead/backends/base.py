@@ -36,19 +36,21 @@ Packer = Callable[[Array, Array], Launch]
 """Binds a copy from a storage's buffer to another, which holds its values in some other layout."""
 
 
-class Packable(ABC):
+class Packable:
     """Takes the place of a buffer, for an op's `packable` operand if that is constant.
 
     A binder asks for the form that it needs, and no other is kept. It is current at each launch.
     """
 
-    @abstractmethod
+    # It is no ABC, since asking for one with `isinstance` is slow, and each operand is asked.
+
     def plain(self) -> Array:
         """The storage's own buffer."""
+        raise NotImplementedError
 
-    @abstractmethod
     def packed(self, form: Hashable, size: int, pack: Packer) -> Array:
         """A buffer of `size` reals that `pack` fills. Binders that name one `form` share it."""
+        raise NotImplementedError
 
 
 def buffer_of(tensor: Tensor, memory: Buffers) -> Array:
@@ -248,9 +250,7 @@ HostArray = NDArray[Any]
 
 def view(tensor: Tensor, memory: Buffers) -> HostArray:
     """The tensor's elements, with no copy. NumPy refuses a view that overruns the buffer."""
-    buffer = memory[tensor.storage]
-    if type(buffer) is not np.ndarray:
-        buffer = buffer_of(tensor, memory)
+    buffer = buffer_of(tensor, memory)
     size = buffer.itemsize
     strides = _in_bytes(tensor.strides, size)
     return np.ndarray(tensor.shape, buffer.dtype, buffer, tensor.offset * size, strides)

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import cached_property
 
+from grouphead.ir.caching import cached
 from grouphead.ir.shapes import Shape, broadcast_shapes
 from grouphead.ir.symbols import computed
 
@@ -142,15 +142,15 @@ class Apply(Expr):
     def __hash__(self) -> int:
         return self._hash
 
-    @cached_property
+    @cached
     def _hash(self) -> int:
         return hash((self.function, self.operands))
 
-    @cached_property
+    @cached
     def leaves(self) -> tuple[Expr, ...]:
         return tuple(dict.fromkeys(leaf for operand in self.operands for leaf in leaves(operand)))
 
-    @cached_property
+    @cached
     def broadcast_shape(self) -> Shape:
         return broadcast_shapes(*[leaf.shape for leaf in self.leaves if isinstance(leaf, Shaped)])
 

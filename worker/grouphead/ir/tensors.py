@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass, replace
 from enum import Enum
 
+from grouphead.ir.caching import cached
 from grouphead.ir.expressions import Shaped
 from grouphead.ir.shapes import Shape, channels_last_strides, contiguous_strides
 
@@ -48,7 +49,7 @@ class Storage:
     def is_integer(self) -> bool:
         return self.dtype not in (Dtype.FLOAT32, Dtype.BFLOAT16)
 
-    @property
+    @cached
     def size(self) -> int:
         return math.prod(self.shape)
 
@@ -99,7 +100,7 @@ class Tensor(Shaped):
         """The whole of a fresh storage, in row-major order."""
         return Tensor(shape, Storage(name, shape, dtype), contiguous_strides(shape))
 
-    @property
+    @cached
     def size(self) -> int:
         return math.prod(self.shape)
 

@@ -20,12 +20,50 @@ from grouphead.backends.base import (
     in_order,
     view,
 )
-from grouphead.backends.cpu.engine import Attributes, Engine, PrimitiveDescriptor, views
+from grouphead.backends.cpu.engine import (
+    Attributes,
+    ChosenLayout,
+    Engine,
+    PrimitiveDescriptor,
+    views,
+)
 from grouphead.backends.cpu.library import ArgumentRole, Dims, Enumerator, UnsupportedError
 from grouphead.backends.cpu.loops import FEWEST_ELEMENTS
 from grouphead.ir import ops
 from grouphead.ir.frames import is_dense
 from grouphead.ir.tensors import Tensor
+
+
+class _Staging:
+    """Weights or their gradient in a kernel's layout, and the copy from or to Caffe's.
+
+    Images of other sizes mostly get the same layout, and then share the copies. After the `size`
+    reals of the weights, the block has room for a bias's gradient.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        weights: Tensor,
+        chosen: ChosenLayout,
+        size: int,
+        role: ArgumentRole,
+        filters: int,
+    ) -> None:
+        self._engine, self._is_gradient = engine, role == ArgumentRole.DIFF_WEIGHTS
+        self.size = aligned(size)
+        self.block = engine.staging.take(self.size + filters)
+        if self._is_gradient:
+            self._reorder = engine.reorder(chosen.handle, engine.layout(weights), add=True)
+        else:
+            self._reorder = engine.reorder(engine.layout(weights), chosen.handle)
+
+    def bind(self, caffes: HostArray) -> Launch:
+        source, target = (self.block, caffes) if self._is_gradient else (caffes, self.block)
+        return self._engine.shared(
+            (self, caffes.ctypes.data),
+            lambda: self._reorder.bind({ArgumentRole.SRC: source, ArgumentRole.DST: target}),
+        )
 
 
 class _Problem:
@@ -41,9 +79,9 @@ class _Problem:
                 geometry.groups, y.shape[1] // geometry.groups, *weights.shape[1:]
             )
         self._engine, self._caffe_weights = engine, weights
+        self._filters = y.shape[1]
         self._x, self._y = engine.layout(x), engine.layout(y)
         self._weights = engine.any_layout(weights.shape)
-        self.caffe_weights = engine.layout(weights)
         gaps = Dims(*(dilation - 1 for dilation in geometry.dilation))
         self._window = (Dims(*geometry.stride), gaps, Dims(*geometry.pad), Dims(*geometry.pad))
 
@@ -63,22 +101,25 @@ class _Problem:
     def after_reorder(
         self, plan: PrimitiveDescriptor, tensors: Mapping[ArgumentRole, Tensor | None]
     ) -> Placer:
-        weights = self._caffe_weights
-
-        @functools.cache
-        def reordering() -> tuple[PrimitiveDescriptor, HostArray]:
-            reorder = self._engine.reorder(self.caffe_weights, plan.layout(ArgumentRole.WEIGHTS))
-            return reorder, self._engine.staging.take(plan.size(ArgumentRole.WEIGHTS))
+        weights, staging = self._caffe_weights, []
 
         def place(memory: Buffers) -> Launch:
             arrays = views(tensors, memory)
             if isinstance(constant := memory[weights.storage], Packable):
                 return plan.bind({**arrays, ArgumentRole.WEIGHTS: plan.packed(weights, constant)})
-            reorder, staged = reordering()
-            copy = reorder.bind({ArgumentRole.SRC: view(weights, memory), ArgumentRole.DST: staged})
-            return in_order([copy, plan.bind({**arrays, ArgumentRole.WEIGHTS: staged})])
+            if not staging:
+                staging.append(self.staging(plan, ArgumentRole.WEIGHTS))
+            arrays[ArgumentRole.WEIGHTS] = staging[0].block
+            return in_order([staging[0].bind(view(weights, memory)), plan.bind(arrays)])
 
         return place
+
+    def staging(self, plan: PrimitiveDescriptor, role: ArgumentRole) -> "_Staging":
+        weights, chosen = self._caffe_weights, ChosenLayout(plan, role)
+        return self._engine.shared(
+            (weights.shape, weights.strides, role, chosen),
+            lambda: _Staging(self._engine, weights, chosen, plan.size(role), role, self._filters),
+        )
 
     def _backward(self, kind: str, *layouts: object) -> PrimitiveDescriptor:
         """The last argument is a forward plan as a hint, of which convolutions make no use."""
@@ -104,20 +145,14 @@ def bind_backward_data(engine: Engine, op: ops.ConvBackwardData) -> Placer:
 def bind_backward_weights(engine: Engine, op: ops.ConvBackwardWeights) -> Placer:
     problem = _Problem(engine, op.geometry, op.x, op.dweights, op.dy)
     plan = problem.backward_weights(op.dbias)
-    size, filters = aligned(plan.size(ArgumentRole.DIFF_WEIGHTS)), op.dweights.shape[0]
-    staged = engine.staging.take(size + filters)
-    reorder = engine.reorder(
-        plan.layout(ArgumentRole.DIFF_WEIGHTS), problem.caffe_weights, add=True
-    )
+    staging = problem.staging(plan, ArgumentRole.DIFF_WEIGHTS)
 
     def place(memory: Buffers) -> Launch:
         arrays = views({ArgumentRole.SRC: op.x, ArgumentRole.DIFF_DST: op.dy}, memory)
-        arrays[ArgumentRole.DIFF_WEIGHTS] = staged
-        additions = [
-            reorder.bind({ArgumentRole.SRC: staged, ArgumentRole.DST: view(op.dweights, memory)})
-        ]
+        arrays[ArgumentRole.DIFF_WEIGHTS] = staging.block
+        additions = [staging.bind(view(op.dweights, memory))]
         if op.dbias is not None:
-            dbias, term = view(op.dbias, memory), staged[size : size + filters]
+            dbias, term = view(op.dbias, memory), staging.block[staging.size :][: op.dbias.size]
             arrays[ArgumentRole.DIFF_BIAS] = term
             additions.append(functools.partial(np.add, dbias, term, dbias))
         return in_order([plan.bind(arrays), *additions])

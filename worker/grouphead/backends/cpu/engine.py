@@ -5,8 +5,9 @@ from __future__ import annotations
 import ctypes
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from grouphead.backends.base import Buffers, HostArray, Launch, Packable, aligne
 from grouphead.backends.cpu.library import ArgumentRole, Dims, Enumerator, ExecArg, UnsupportedError
 from grouphead.ir.shapes import Shape
 from grouphead.ir.tensors import Tensor
+
+_T = TypeVar("_T")
 
 _SLOW_IMPLEMENTATIONS = ("ref", "nspc_bnorm")
 _STEEPEST = float(np.finfo(np.float32).max)
@@ -61,33 +64,53 @@ class Engine:
 
     def __init__(self, library: ctypes.CDLL) -> None:
         self.library = library
+        self.handle: Handle | None = None
         self.handle = self.create("engine", "engine_create", Enumerator.CPU, 0)
         self.stream = self.create(
             "stream", "stream_create", self.handle, Enumerator.STREAM_IN_ORDER
         )
         self.staging = Scratch()
         self.scratchpad = Scratch()
+        self._known_attributes: dict[Attributes, Handle] = {}
+        self._shared: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 
     def create(self, kind: str, constructor: str, *arguments: object) -> Handle:
-        """A new object. Its arguments, arrays and other objects among them, all outlive it."""
+        """A new object. The engine and its arguments, arrays and objects too, all outlive it."""
         handle = Handle()
         getattr(self.library, f"dnnl_{constructor}")(ctypes.byref(handle), *arguments)
         destroy = getattr(self.library, f"dnnl_{kind}_destroy")
         # Unlike __del__, this keeps that order even when the collector frees a cycle.
-        finalizer = weakref.finalize(handle, _destroy, destroy, handle.value, arguments)
+        finalizer = weakref.finalize(
+            handle, _destroy, destroy, handle.value, (arguments, self.handle)
+        )
         finalizer.atexit = False
         return handle
 
+    def shared(self, key: Hashable, make: Callable[[], _T]) -> _T:
+        """What `make` gave for an equal key, as long as that is still in use."""
+        made: _T | None = self._shared.get(key)
+        if made is None:
+            made = self._shared[key] = make()
+        return made
+
     def layout(self, tensor: Tensor) -> Handle:
         """The memory descriptor of a tensor as it lies."""
-        shape, strides = Dims(*tensor.shape), Dims(*tensor.strides)
-        arguments = (len(tensor.shape), shape, Enumerator.F32, strides)
-        return self.create("memory_desc", "memory_desc_create_with_strides", *arguments)
+        shape, strides = tensor.shape, tensor.strides
+
+        def make() -> Handle:
+            arguments = (len(shape), Dims(*shape), Enumerator.F32, Dims(*strides))
+            return self.create("memory_desc", "memory_desc_create_with_strides", *arguments)
+
+        return self.shared((shape, strides), make)
 
     def any_layout(self, shape: Shape) -> Handle:
         """A memory descriptor that leaves the layout to the primitive."""
-        arguments = (len(shape), Dims(*shape), Enumerator.F32, Enumerator.FORMAT_TAG_ANY)
-        return self.create("memory_desc", "memory_desc_create_with_tag", *arguments)
+
+        def make() -> Handle:
+            arguments = (len(shape), Dims(*shape), Enumerator.F32, Enumerator.FORMAT_TAG_ANY)
+            return self.create("memory_desc", "memory_desc_create_with_tag", *arguments)
+
+        return self.shared((shape, None), make)
 
     def plan(
         self, kind: str, *arguments: object, attributes: Attributes = _PLAIN
@@ -108,6 +131,8 @@ class Engine:
         return PrimitiveDescriptor(self, handle)
 
     def _attributes(self, attributes: Attributes) -> Handle:
+        if handle := self._known_attributes.get(attributes):
+            return handle
         library = self.library
         post_ops = self.create("post_ops", "post_ops_create")
         if attributes.add:
@@ -124,6 +149,7 @@ class Engine:
         handle = self.create("primitive_attr", "primitive_attr_create")
         library.dnnl_primitive_attr_set_post_ops(handle, post_ops)
         library.dnnl_primitive_attr_set_scratchpad_mode(handle, Enumerator.SCRATCHPAD_MODE_USER)
+        self._known_attributes[attributes] = handle
         return handle
 
 
@@ -164,7 +190,12 @@ class PrimitiveDescriptor:
             source = view(weights, {weights.storage: plain})
             return reorder.bind({ArgumentRole.SRC: source, ArgumentRole.DST: out})
 
-        form = (weights.shape, weights.strides, weights.offset, _WeightsLayout(self))
+        form = (
+            weights.shape,
+            weights.strides,
+            weights.offset,
+            ChosenLayout(self, ArgumentRole.WEIGHTS),
+        )
         packed: HostArray = constant.packed(form, self.size(ArgumentRole.WEIGHTS), pack)
         return packed
 
@@ -197,18 +228,20 @@ def _destroy_memories(plan: PrimitiveDescriptor, table: Iterable[ExecArg], _need
             plan.engine.library.dnnl_memory_destroy(entry.memory)
 
 
-class _WeightsLayout:
+class ChosenLayout:
     """Equal for plans whose weights lie alike, as those for different image sizes mostly do."""
 
-    def __init__(self, plan: PrimitiveDescriptor) -> None:
-        self._plan, self._layout = plan, plan.layout(ArgumentRole.WEIGHTS)
+    def __init__(self, plan: PrimitiveDescriptor, role: ArgumentRole) -> None:
+        # A copy, since the plan's own would keep its code alive.
+        self._library = plan.engine.library
+        self.handle = plan.engine.create("memory_desc", "memory_desc_clone", plan.layout(role))
 
     def __hash__(self) -> int:
         return 0
 
     def __eq__(self, other: object) -> bool:
-        equal = self._plan.engine.library.dnnl_memory_desc_equal
-        return isinstance(other, _WeightsLayout) and bool(equal(self._layout, other._layout))
+        equal = self._library.dnnl_memory_desc_equal
+        return isinstance(other, ChosenLayout) and bool(equal(self.handle, other.handle))
 
 
 def views(tensors: Mapping[ArgumentRole, Tensor | None], memory: Buffers) -> dict[int, HostArray]:

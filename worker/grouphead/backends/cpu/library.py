@@ -108,6 +108,7 @@ PROTOTYPES = {
     "dnnl_memory_desc_create_with_tag": "s:pipii",
     "dnnl_memory_desc_get_size": "z:p",
     "dnnl_memory_desc_equal": "i:pp",
+    "dnnl_memory_desc_clone": "s:pp",
     "dnnl_memory_desc_destroy": "s:p",
     "dnnl_memory_create": "s:pppp",
     "dnnl_memory_destroy": "s:p",

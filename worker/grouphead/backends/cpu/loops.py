@@ -58,24 +58,27 @@ def prepare_loop(
     sizes = vars(tiling) | {"parts": parts}
     head = [0, *(sizes[name] for name in SIZES), *[0] * len(body.operands)]
     blank = np.array([*head, *(_bits(x.value) for x in body.constants), *tiling.table], np.int64)
+    first = 1 + len(SIZES)
     tensors = [
-        (n, x) for x, n in body.operands.items() if isinstance(x, Tensor) and n not in body.sums
+        (first + n, x)
+        for x, n in body.operands.items()
+        if isinstance(x, Tensor) and n not in body.sums
     ]
+    places = np.array([place for place, _ in tensors], np.intp)
+    # Launches run one at a time and leave the sums at zero, so they can share them.
+    sums, results = np.zeros((parts, tiling.width)), []
+    for op, n, layout in zip(body.reductions, body.sums, tiling.sum_layouts, strict=True):
+        blank[first + n] = sums.ctypes.data + layout.start * sums.itemsize
+        results.append(_prepare_result(op, layout, sums))
+    clear = [functools.partial(sums.fill, 0)] if results else []
 
     def place(memory: Buffers) -> Launch:
         arguments = blank.copy()
-        arrays = {number: view(tensor, memory) for number, tensor in tensors}
-        after: list[Launch] = []
-        if body.sums:
-            sums = np.zeros((parts, tiling.width))
-            for op, n, layout in zip(body.reductions, body.sums, tiling.sum_layouts, strict=True):
-                arrays[n] = sums[:, layout.start :]
-                after.append(_bind_result(op, layout, sums, memory))
-            after.append(functools.partial(sums.fill, 0))
-        for number, array in arrays.items():
-            arguments[1 + len(SIZES) + number] = array.ctypes.data
+        held = [view(tensor, memory) for _, tensor in tensors]
+        arguments[places] = [array.ctypes.data for array in held]
+        after = [result(memory) for result in results] + clear
         run = threads.bind(kernel, arguments, shared=parts > 1)
-        vars(run)["arrays"] = arrays  # The arguments hold only their addresses.
+        vars(run)["buffers"] = held  # The arguments hold only their addresses.
 
         def launch() -> None:
             arguments[0] = 0
@@ -108,19 +111,19 @@ def _is_change_of_layout(members: Sequence[Map | Reduce]) -> bool:
     return False
 
 
-def _bind_result(op: Reduce, layout: SumLayout, sums: HostArray, memory: Buffers) -> Launch:
+def _prepare_result(op: Reduce, layout: SumLayout, sums: HostArray) -> Placer:
     """Adds up the parts."""
-    out = view(Tensor(layout.shape, op.out.storage, layout.out_strides, op.out.offset), memory)
+    target = Tensor(layout.shape, op.out.storage, layout.out_strides, op.out.offset)
     strides = (sums.strides[0], *(stride * sums.itemsize for stride in layout.strides))
     start = layout.start * sums.itemsize
     parts = np.ndarray((len(sums), *layout.shape), sums.dtype, sums, start, strides)
     only = parts[0, ...]
 
-    def launch() -> None:
+    def store(out: HostArray) -> None:
         total = only if len(parts) == 1 else parts.sum(axis=0)
         out[...] = out + total if op.accumulate else total
 
-    return launch
+    return lambda memory: functools.partial(store, view(target, memory))
 
 
 def bind_update(threads: OpenMpPool, op: UpdateWeights, memory: Buffers) -> Launch:

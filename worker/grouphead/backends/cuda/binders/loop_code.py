@@ -12,6 +12,8 @@ from grouphead.ir.frames import LoopFrame
 from grouphead.ir.ops import Map, PoolBackward, PoolForward, Reduce
 from grouphead.ir.tensors import Tensor
 
+_FUNCTIONS = {each: f"function::{each.name.lower()}" for each in Function}
+
 _Varies = Literal["never", "by channel", "by element"]
 
 _DEEPEST_FACTOR = 4
@@ -248,7 +250,7 @@ def _elements(tensor: Tensor) -> Hashable:
 
 
 def _call(node: Apply, operands: Iterable[str]) -> str:
-    return f"function::{node.function.name.lower()}({', '.join(operands)})"
+    return f"{_FUNCTIONS[node.function]}({', '.join(operands)})"
 
 
 def _as_stored(out: Tensor, text: str) -> str:

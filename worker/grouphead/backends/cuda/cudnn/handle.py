@@ -1,6 +1,5 @@
 """cuDNN on one GPU: its handle, the plans in use, and the workspace that they share."""
 
-import functools
 import logging
 import weakref
 from collections import OrderedDict
@@ -66,7 +65,14 @@ class Workspace:
         all known, so that one buffer serves them.
         """
         self.expect(plan.workspace_bytes)
-        return functools.cache(lambda: self._take(plan))
+        taken: list[Array] = []
+
+        def workspace() -> Array:
+            if not taken:
+                taken.append(self._take(plan))
+            return taken[0]
+
+        return workspace
 
     def _take(self, plan: ExecutionPlan) -> Array:
         if self._buffer.size < max(plan.workspace_bytes, 1):
