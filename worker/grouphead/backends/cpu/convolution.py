@@ -101,7 +101,8 @@ class _Problem:
     def after_reorder(
         self, plan: PrimitiveDescriptor, tensors: Mapping[ArgumentRole, Tensor | None]
     ) -> Placer:
-        weights, staging = self._caffe_weights, []
+        weights = self._caffe_weights
+        staging: list[_Staging] = []
 
         def place(memory: Buffers) -> Launch:
             arrays = views(tensors, memory)
