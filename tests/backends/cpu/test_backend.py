@@ -128,7 +128,9 @@ def test_launch_holds_its_buffers_and_handles_and_then_frees_them(calls, name):
 
     del launches, backend
     assert all(allocation() is None for allocation in allocations)
-    created = sum(count for function, count in calls.items() if "_create" in function)
+    created = sum(
+        n for function, n in calls.items() if "_create" in function or "_clone" in function
+    )
     assert created == sum(count for function, count in calls.items() if "_destroy" in function)
 
 
