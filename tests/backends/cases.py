@@ -7,6 +7,7 @@ from tests.backends.cases_dense import dense_cases
 from tests.backends.cases_image import image_cases
 from tests.backends.cases_layers import layer_cases, local_response_cases
 from tests.backends.cases_loops import loop_cases
+from tests.backends.cases_rows import row_cases
 from tests.backends.cases_scan import scan_cases
 
 
@@ -21,6 +22,7 @@ CASES = (
     *_named(image_cases(channels_last=False), "-nchw"),
     *_named(image_cases(channels_last=True), "-nhwc"),
     *_named(loop_cases()),
+    *_named(row_cases()),
     *_named(scan_cases()),
     *_named(layer_cases()),
     *_named(attention_cases()),

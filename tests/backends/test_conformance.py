@@ -49,7 +49,11 @@ def test_sums_repeat_exactly(backend, case):
 
 def test_suite_covers_every_op_and_function():
     assert {type(op) for case in CASES for op in case.ops} == OP_SET
-    assert set(ORACLES) == set(TOLERANCES) == OP_SET - {ops.FusedLoop, ops.LoopWithEpilogue}
+    assert (
+        set(ORACLES)
+        == set(TOLERANCES)
+        == OP_SET - {ops.FusedLoop, ops.RowLoop, ops.LoopWithEpilogue}
+    )
     assert set(FORMULAS) == set(Function)
     assert len({case.name for case in CASES}) == len(CASES)
 
@@ -90,3 +94,11 @@ def test_copies_and_arithmetic_keep_their_order(backend):
         late = backend.download_later(buffer)
         assert late().tolist() == [9, 9, 6, 8, 4, 5]
         assert early().tolist() == [0, 1, 2, 3, 4, 5]
+
+
+def test_sums_down_the_columns_repeat_exactly(backend):
+    (case,) = (case for case in CASES if case.name == "RowLoop-normalization-even")
+    trial = Trial(backend, case)
+    inputs = trial.inputs(seed=0)
+    first, second = trial.run(inputs), trial.run(inputs)
+    assert all(first[each].tobytes() == second[each].tobytes() for each in first)

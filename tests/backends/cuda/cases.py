@@ -44,6 +44,9 @@ def _loops():
     yield narrowed(_BY_NAME["LoopWithEpilogue-wide-nhwc"], "x")
     yield narrowed(_BY_NAME["FusedLoop-unaligned"], "y")
     yield narrowed(_BY_NAME["FusedLoop-excitation-even-nhwc"], "x dy dx")
+    for shape in ("even", "ragged", "long"):
+        yield narrowed(_BY_NAME[f"RowLoop-normalization-{shape}"], "x other s y")
+        yield narrowed(_BY_NAME[f"RowLoop-softmax-{shape}"], "x y")
     for name, x in [("packed", tensor("x", 4096)), ("off-by-2", shifted("x", 4096, by=2))]:
         copy = (ops.Map(tensor("y", 4096), x),)
         yield narrowed(Case(f"Map-{name}", copy), "y")

@@ -9,6 +9,7 @@ from grouphead.compiler.passes.accumulation import accumulate_gradients
 from grouphead.compiler.passes.attention_fusion import fuse_attention
 from grouphead.compiler.passes.canonical import (
     decompose_normalization,
+    decompose_softmax,
     drop_empty,
     separate_versions,
 )
@@ -22,6 +23,7 @@ from grouphead.compiler.passes.memory_plan import MemoryPlan, Reuse, plan_memory
 from grouphead.compiler.passes.padding import pad_channels
 from grouphead.compiler.passes.pooling_fusion import fuse_poolings
 from grouphead.compiler.passes.precision import use_bfloat16
+from grouphead.compiler.passes.row_fusion import fuse_rows
 from grouphead.compiler.passes.views import use_views
 from grouphead.compiler.passes.vocabularies import pad_rows, recompute_softmaxes
 from grouphead.compiler.program import Program
@@ -63,6 +65,7 @@ def compile_program(
     program = drop_empty(lower(nodes, incoming, plan))
     if passes.fuse:
         program = fuse_attention(separate_versions(decompose_normalization(program)))
+        program = decompose_softmax(program)
         program = fuse_convolutions(inline_maps(program), folds_once=passes.constants)
         program = use_views(program)
     if passes.post_ops:
@@ -84,7 +87,7 @@ def compile_program(
     if passes.constants:
         program = hoist_constants(program)
     if passes.fuse:
-        program = fuse_loops(program, wide=passes.wide_loops)
+        program = fuse_loops(fuse_rows(program), wide=passes.wide_loops)
     if passes.epilogues:
         program = fuse_epilogues(program)
     if passes.fuse_pooling:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import replace
 from typing import Annotated, ClassVar, Literal
 
@@ -13,7 +13,17 @@ from pydantic import Field
 from grouphead.errors import InputError
 from grouphead.formats.mean_files import read_mean
 from grouphead.ir import ops
-from grouphead.ir.expressions import Expr, Function, Position, equal, log, maximum, where
+from grouphead.ir.expressions import (
+    Expr,
+    Function,
+    Position,
+    equal,
+    exp,
+    log,
+    maximum,
+    minimum,
+    where,
+)
 from grouphead.ir.ops import Gather, Load
 from grouphead.ir.shapes import Shape, describe
 from grouphead.ir.tensors import Tensor
@@ -34,6 +44,9 @@ from grouphead.spec.base import PositiveCount, Repeated, Upper
 _SMALLEST_PROBABILITY = float(np.finfo(np.float32).tiny)
 _LOG_THRESHOLD = 1e-20
 """The smallest probability in Caffe's older losses."""
+
+_MOST_CLASSES_STORED = 1024
+"""With more, as for a vocabulary, storing the probabilities costs more than a second `exp`."""
 
 
 class Labelled(Ignoring, LayerType):
@@ -73,8 +86,13 @@ class Labelled(Ignoring, LayerType):
     def _is_labelled_class(self, io: Operands) -> Expr:
         return equal(Position((1, self._scores(io.bottom[0]).shape[1], 1)), self._label(io))
 
+    def _per_set(self, name: str, io: Operands) -> Tensor:
+        """Memory for a number for each set of scores."""
+        outer, _, inner = self._folded(io.bottom[0].shape)
+        return io.scratch(name, (outer, 1, inner))
+
     def _pick(self, io: Operands, scores: Tensor) -> tuple[ops.Op, Tensor]:
-        picked = io.scratch("picked", (scores.shape[0], 1, scores.shape[2]))
+        picked = self._per_set("picked", io)
         return ops.Reduce(picked, where(self._is_labelled_class(io), scores, 0)), picked
 
     def _per_label(self, io: Operands, term: Expr) -> Expr:
@@ -103,22 +121,18 @@ class _OfSoftmax(Normalized, _AlongAxis):
         return self._divisor(Divisor(0, axes=self.axis))
 
     def forward(self, io: Operands) -> Ops:
-        probabilities = self._probabilities(io)
-        yield ops.SoftmaxForward(self._scores(io.bottom[0]), probabilities)
-        yield from self._sum_losses(io, probabilities)
-        yield from self._normalize(io, probabilities.shape[0])
+        yield from self._sum_losses(io)
+        yield from self._normalize(io, self._scores(io.bottom[0]).shape[0])
 
     def backward(self, io: Operands) -> Ops:
         if dx := io.bottom_diff[0]:
-            probabilities = self._probabilities(io)
-            error = self._unless_ignored(io, self._error(io, probabilities))
-            weight = io.top_diff[0] / self._normalizer(io, probabilities.shape[0])
-            yield ops.Map(self._scores(dx), error * weight)
+            weight = io.top_diff[0] / self._normalizer(io, self._scores(dx).shape[0])
+            yield ops.Map(self._scores(dx), self._unless_ignored(io, self._error(io)) * weight)
 
-    def _sum_losses(self, io: Operands, probabilities: Tensor) -> Ops:
+    def _sum_losses(self, io: Operands) -> Ops:
         raise NotImplementedError
 
-    def _error(self, io: Operands, probabilities: Tensor) -> Expr:
+    def _error(self, io: Operands) -> Expr:
         """The derivative of each label's loss by its scores."""
         raise NotImplementedError
 
@@ -162,23 +176,45 @@ class SoftmaxWithLoss(_OfSoftmax):
             return super()._shares(io)
         return self._unless_ignored(io, self._weights(io)[1])
 
-    def _sum_losses(self, io: Operands, probabilities: Tensor) -> Ops:
+    def _sum_losses(self, io: Operands) -> Ops:
         if self.class_weight:
             table, weights = self._weights(io)
             yield Load(table, np.array(self.class_weight, np.float32).tobytes())
             labels = io.bottom[1].reshape(weights.size)
             yield Gather(table, labels, weights.reshape(1, weights.size, 1))
-        pick, picked = self._pick(io, probabilities)
-        yield pick
+        at_label, at_each = yield from self._surprises(io)
         of_label, of_each = self._targets(io)
-        loss = _surprise(picked, _SMALLEST_PROBABILITY) * of_label
+        loss = at_label * of_label
         if self.label_smoothing:
-            total = io.scratch("total surprise", picked.shape)
-            yield ops.Reduce(total, _surprise(probabilities, _SMALLEST_PROBABILITY) * of_each)
+            total = self._per_set("total surprise", io)
+            yield ops.Reduce(total, at_each * of_each)
             loss = loss + total
         yield ops.Reduce(io.top[0], self._per_label(io, loss))
 
-    def _error(self, io: Operands, probabilities: Tensor) -> Expr:
+    def _surprises(self, io: Operands) -> Generator[ops.Op, None, tuple[Expr, Expr]]:
+        """`-log` of the probability of each label, and of each class."""
+        scores = self._scores(io.bottom[0])
+        if self._stores_probabilities(io):
+            probabilities = self._probabilities(io)
+            pick, picked = self._pick(io, probabilities)
+            yield from (ops.SoftmaxForward(scores, probabilities), pick)
+            least = _SMALLEST_PROBABILITY
+            return _surprise(picked, least), _surprise(probabilities, least)
+        largest, total = self._per_set("largest", io), self._per_set("total", io)
+        pick, picked = self._pick(io, scores)
+        yield from (ops.Reduce(largest, scores, maximum=True), pick)
+        yield ops.Reduce(total, exp(scores - largest))
+        most = -math.log(_SMALLEST_PROBABILITY)
+        at_label, at_each = (minimum(largest - x + log(total), most) for x in (picked, scores))
+        return at_label, at_each
+
+    def _error(self, io: Operands) -> Expr:
+        probabilities: Expr
+        if self._stores_probabilities(io):
+            probabilities = self._probabilities(io)
+        else:
+            powers = exp(self._scores(io.bottom[0]) - self._per_set("largest", io))
+            probabilities = powers * (1 / self._per_set("total", io))
         of_label, of_each = self._targets(io)
         target = self._is_labelled_class(io) * of_label
         if self.label_smoothing:
@@ -187,6 +223,10 @@ class SoftmaxWithLoss(_OfSoftmax):
             return probabilities - target
         spread = self.label_smoothing * sum(self.class_weight) / len(self.class_weight)
         return probabilities * (of_label + spread) - target
+
+    def _stores_probabilities(self, io: Operands) -> bool:
+        _, classes, inner = self._folded(io.bottom[0].shape)
+        return len(io.top) > 1 or classes <= _MOST_CLASSES_STORED or inner > 1
 
     def _targets(self, io: Operands) -> tuple[Expr | float, Expr | float]:
         """What the surprise at the label's class counts for, and that at each class."""
@@ -199,8 +239,7 @@ class SoftmaxWithLoss(_OfSoftmax):
 
     def _weights(self, io: Operands) -> tuple[Tensor, Tensor]:
         """Of each class, and of each label."""
-        outer, classes, inner = self._folded(io.bottom[0].shape)
-        return io.scratch("table", (1, classes, 1)), io.scratch("weights", (outer, 1, inner))
+        return io.scratch("table", (1, len(self.class_weight), 1)), self._per_set("weights", io)
 
 
 @register
@@ -232,7 +271,9 @@ class InfogainLoss(_OfSoftmax):
         except InputError as error:
             raise ShapeError(str(error), "source") from None
 
-    def _sum_losses(self, io: Operands, probabilities: Tensor) -> Ops:
+    def _sum_losses(self, io: Operands) -> Ops:
+        probabilities = self._probabilities(io)
+        yield ops.SoftmaxForward(self._scores(io.bottom[0]), probabilities)
         outer, classes, inner = probabilities.shape
         matrix = io.bottom[2] if io.bottom[2:] else io.scratch("matrix", (classes, classes))
         if not io.bottom[2:]:
@@ -244,9 +285,9 @@ class InfogainLoss(_OfSoftmax):
         losses = gains * _surprise(probabilities, _LOG_THRESHOLD)
         yield ops.Reduce(io.top[0], self._unless_ignored(io, losses))
 
-    def _error(self, io: Operands, probabilities: Tensor) -> Expr:
+    def _error(self, io: Operands) -> Expr:
         gains, total = self._gains(io)
-        return probabilities * total - gains
+        return self._probabilities(io) * total - gains
 
     def _gains(self, io: Operands) -> tuple[Tensor, Tensor]:
         """Each label's row, in the order of the scores, and the row's sum."""

@@ -25,6 +25,7 @@ from grouphead.backends.cpu.engine import Engine
 from grouphead.backends.cpu.jit import OpenMpPool
 from grouphead.backends.cpu.lookup import bind_lookup
 from grouphead.backends.cpu.loops import bind_update, prepare_loop
+from grouphead.backends.cpu.rows import bind_rows
 from grouphead.backends.cpu.uniform import bind_uniform
 from grouphead.backends.reference.backend import BINDERS, ReferenceBackend
 from grouphead.errors import DeviceError
@@ -40,6 +41,7 @@ GENERATED_BINDERS: Mapping[type[ops.Op], Callable[[OpenMpPool, Any, Buffers], La
     ops.Map: _bind_loop,
     ops.Reduce: _bind_loop,
     ops.FusedLoop: _bind_loop,
+    ops.RowLoop: bind_rows,
     ops.UpdateWeights: bind_update,
     ops.Uniform: bind_uniform,
     ops.ConvBackwardWeights: bind_weights_gradient,
@@ -106,7 +108,7 @@ def _prepare(choices: _Choices, op: ops.Op, first: int = 0) -> Placer:
             return partial(_try, partial(binder, context, op), choices, op, number + 1)
         with suppress(library.UnsupportedError), np.errstate(over="ignore"):
             return binder.prepare(context, op)
-    if isinstance(op, ops.FusedLoop):
+    if isinstance(op, ops.Loop):
         return place_in_order([_prepare(choices, member) for member in op.members])
     numpys = BINDERS[type(op)]
     return numpys.prepare(op) if isinstance(numpys, Staged) else partial(numpys, op)

@@ -28,6 +28,7 @@ from grouphead.backends.cuda.binders import (
     loops,
     normalization,
     pooling,
+    rows,
 )
 from grouphead.backends.cuda.cudnn.plans import ConvProblem, ExecutionPlan
 from grouphead.backends.cuda.gpu import Gpu
@@ -41,6 +42,7 @@ _BINDERS: Mapping[type[ops.Op], Callable[[Gpu, Any, Buffers], Launch]] = {
     ops.Reduce: elementwise.bind_reduce,
     ops.FusedLoop: loops.bind_loop,
     ops.LoopWithEpilogue: loops.bind_loop,
+    ops.RowLoop: rows.bind_rows,
     ops.MatMul: dense.bind_matmul,
     ops.Scan: dense.bind_scan,
     ops.Uniform: dense.bind_uniform,

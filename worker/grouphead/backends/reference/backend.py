@@ -32,6 +32,7 @@ BINDERS: Mapping[type[ops.Op], Binder] = {
     ops.Reduce: elementwise.bind_reduce,
     ops.FusedLoop: elementwise.bind_loop,
     ops.LoopWithEpilogue: elementwise.bind_loop,
+    ops.RowLoop: elementwise.bind_loop,
     ops.MatMul: dense.bind_matmul,
     ops.Scan: dense.bind_scan,
     ops.Uniform: dense.bind_uniform,

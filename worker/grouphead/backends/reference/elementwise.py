@@ -56,7 +56,7 @@ def bind_reduce(op: ops.Reduce) -> Placer:
     return place
 
 
-def bind_loop(op: ops.FusedLoop, memory: Buffers) -> Launch:
+def bind_loop(op: ops.Loop, memory: Buffers) -> Launch:
     return in_order(
         [
             bind_map(member, memory) if isinstance(member, ops.Map) else bind_reduce(member, memory)

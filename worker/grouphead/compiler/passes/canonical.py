@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from grouphead.compiler.program import LayerOps, Listing, Program
-from grouphead.ir.expressions import Apply, Constant, Function, Shaped, leaves, maximum, sqrt
+from grouphead.ir.expressions import Apply, Constant, Function, Shaped, exp, leaves, maximum, sqrt
 from grouphead.ir.ops import (
     Map,
     Normalize,
@@ -18,6 +18,7 @@ from grouphead.ir.ops import (
     PoolForward,
     PoolGeometry,
     Reduce,
+    SoftmaxForward,
 )
 from grouphead.ir.tensors import Storage, Tensor
 
@@ -112,6 +113,31 @@ def _backward(op: NormalizeBackward) -> Iterator[Op]:
 
 def _moments(op: Normalize | NormalizeBackward) -> tuple[Tensor, Tensor]:
     return op.mean.per_channel(op.x), op.variance.per_channel(op.x)
+
+
+_FEWEST_SOFTMAX_ROWS = 256
+"""With fewer, the back ends' own softmax is as quick, and has nothing to compile."""
+
+
+def decompose_softmax(program: Program) -> Program:
+    """Spells a softmax over the last axis out. It then fuses, and may be stored in bfloat16."""
+    listing = Listing(program)
+    return listing.rebuild(
+        {
+            index: tuple(_softmax(op))
+            for index, op in enumerate(listing.ops)
+            if isinstance(op, SoftmaxForward)
+            and op.x.shape[2] == 1
+            and op.x.shape[0] >= _FEWEST_SOFTMAX_ROWS
+        }
+    )
+
+
+def _softmax(op: SoftmaxForward) -> Iterator[Op]:
+    largest, total = (Tensor.new(name, (op.x.shape[0], 1, 1)) for name in ("largest", "total"))
+    yield Reduce(largest, op.x, maximum=True)
+    yield Reduce(total, exp(op.x - largest))
+    yield Map(op.y, exp(op.x - largest) * (1 / total))
 
 
 def separate_versions(program: Program) -> Program:

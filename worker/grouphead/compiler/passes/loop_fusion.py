@@ -82,7 +82,7 @@ def without_temporaries(
             for n in readers
         }
         if all(
-            extent(new) == extent(members[n]) == op.out.shape
+            extent(new) == extent(members[n])
             and all(tensor.storage is not op.out.storage for tensor in new.reads())
             for n, new in changed.items()
         ):
@@ -100,7 +100,7 @@ def _reachable(
         if place in groups:
             yield place
         passed = groups.get(place, () if place in moved else [listing.ops[place]])
-        if any(_depend(listing, each, listing.ops[index]) for each in passed):
+        if any(listing.depend(each, listing.ops[index]) for each in passed):
             return
 
 
@@ -134,14 +134,6 @@ def _can_join(listing: Listing, group: Sequence[Map | Reduce], op: Map | Reduce)
         if touching - ({out} if isinstance(member, Map) else set()):
             return False
     return any(tensor.size == math.prod(extent(op)) for tensor in ours & theirs)
-
-
-def _depend(listing: Listing, first: Op, second: Op) -> bool:
-    def overwrites(writer: Op, other: Op) -> bool:
-        written = set(map(listing.memory_of, writer.writes()))
-        return any(listing.memory_of(tensor) in written for _, tensor in other.operands())
-
-    return overwrites(first, second) or overwrites(second, first)
 
 
 _LONGEST_EPILOGUE = 8

@@ -20,8 +20,10 @@ from grouphead.ir.ops.fused import (
     LONGEST_SIDE,
     MOST_OVERLAP,
     FusedLoop,
+    Loop,
     LoopWithEpilogue,
     PooledMap,
+    RowLoop,
     UnpooledLoop,
 )
 from grouphead.ir.ops.images import (
@@ -57,6 +59,7 @@ __all__ = [
     "ImageOp",
     "Load",
     "LocalResponse",
+    "Loop",
     "LoopWithEpilogue",
     "LrnBackward",
     "LrnForward",
@@ -72,6 +75,7 @@ __all__ = [
     "Reduce",
     "RegionMax",
     "RegionMaxBackward",
+    "RowLoop",
     "Rule",
     "Scan",
     "ScatterAdd",

@@ -21,20 +21,10 @@ MOST_OVERLAP = 2
 
 
 @dataclass(frozen=True)
-class FusedLoop(Op):
-    """Its members' results, as if they ran in order, from one pass over memory.
+class Loop(Op):
+    """Its members' results, as if they ran in order, from one pass over memory."""
 
-    They fit one loop (see `frames.py`). No member touches the output of a `Reduce` among them, and
-    all that touch the output of a `Map` do so through the same view.
-    """
-
-    outputs = ("out",)
     members: tuple[Map | Reduce, ...]
-
-    @property
-    def body(self) -> tuple[Map | Reduce, ...]:
-        """The members that pass over the frame."""
-        return self.members
 
     def operands(self) -> Iterator[tuple[str, Tensor]]:
         return (operand for member in self.members for operand in member.operands())
@@ -44,6 +34,34 @@ class FusedLoop(Op):
 
     def with_tensors(self, change: Callable[[Tensor], Tensor]) -> Self:
         return replace(self, members=tuple(each.with_tensors(change) for each in self.members))
+
+
+@dataclass(frozen=True)
+class RowLoop(Loop):
+    """A loop that finishes each row before the next, so that members may read the row's own sums.
+
+    They share a frame of rows (see `rows.py`), unless it has only one row or column. No member
+    writes what an earlier one touched. A member's output is read only as the same elements in the
+    same role: by later members, unless it holds the columns' sums, and by itself if it is full.
+    """
+
+    outputs = ("out",)
+
+
+@dataclass(frozen=True)
+class FusedLoop(Loop):
+    """A loop that finishes each element before the next.
+
+    Its members fit one loop (see `frames.py`). None touches the output of a `Reduce` among them,
+    and all that touch the output of a `Map` do so through the same view.
+    """
+
+    outputs = ("out",)
+
+    @property
+    def body(self) -> tuple[Map | Reduce, ...]:
+        """The members that pass over the frame."""
+        return self.members
 
 
 @dataclass(frozen=True)
