@@ -11,6 +11,7 @@ from grouphead.host.devices import HostDevice
 from grouphead_api.connection import Endpoint
 from grouphead_api.v1 import jobs_pb2
 from grouphead_service.agent.agent import Agent
+from grouphead_service.agent.fork_server import ForkServer
 from grouphead_service.agent.host import AgentSettings, host_name
 from grouphead_service.client import Client, RetryingChannel
 from grouphead_service.coordinator.coordinator import Coordinator
@@ -50,13 +51,15 @@ def embedded_cluster(
     deadlines: Deadlines,
     checkpoint_seconds: float | None = None,
     checkpoints_kept: int = 1,
+    fork_server: ForkServer | None = None,
 ) -> Iterator[EmbeddedClient]:
     """Gives a client of a cluster with these devices. On leaving, any workers are killed."""
     settings = CoordinatorSettings(deadlines, 0, checkpoint_seconds, checkpoints_kept)
+    host = AgentSettings(host_name(), devices, fork_server=fork_server)
     ready: Future[tuple[Endpoint, str]] = Future()
     leave: Future[None] = Future()
     with ThreadPoolExecutor(1, "cluster") as thread:
-        running = thread.submit(asyncio.run, _run(devices, settings, ready.set_result, leave))
+        running = thread.submit(asyncio.run, _run(host, settings, ready.set_result, leave))
         try:
             wait([ready, running], _START_SECONDS, FIRST_COMPLETED)  # type: ignore[arg-type]
             if not ready.done():
@@ -69,7 +72,7 @@ def embedded_cluster(
 
 
 async def _run(
-    devices: Sequence[HostDevice],
+    host: AgentSettings,
     settings: CoordinatorSettings,
     ready: Callable[[tuple[Endpoint, str]], None],
     leave: Future[None],
@@ -79,7 +82,7 @@ async def _run(
         coordinator = Coordinator(store, settings)
         server, issue = Server(coordinator), coordinator.tokens.create_for_this_process
         endpoint = Endpoint(str(server.listen()))
-        agent = Agent(endpoint, issue("agent", Role.AGENT), AgentSettings(host_name(), devices))
+        agent = Agent(endpoint, issue("agent", Role.AGENT), host)
 
         async def announce() -> None:
             await agent.attached.wait()

@@ -33,16 +33,19 @@ def test_a_worker_is_shielded_from_its_folder_and_keeps_no_token(tiny):
     (tiny.folder / "grpc.py").write_text("raise SystemExit('shadowed')")
     tiny.write_layer(
         at_step_3="""
-        import psutil
+        import gc, psutil
         me = psutil.Process()
-        token = me.environ()["GROUPHEAD_WORKER_TOKEN"]
+        family = [me, *me.parents()[:3]]  # Its keeper, the fork server and the command.
+        (client,) = (each for each in gc.get_objects() if type(each).__name__ == "WorkerClient")
+        token = client._metadata[0][1].split()[-1]
         tell(
             variables=[name for name in os.environ if name.startswith("GROUPHEAD")],
-            on_command_line=token in " ".join(me.cmdline() + me.parent().cmdline()),
+            on_command_line=any(token in " ".join(each.cmdline()) for each in family),
+            inherited="GROUPHEAD_TOKEN" in me.environ(),
             threads=os.environ["OMP_NUM_THREADS"],
             listening=[
                 each.laddr.ip
-                for process in (me, me.parent().parent())
+                for process in family
                 for each in process.net_connections()
                 if each.status == "LISTEN"
             ],
@@ -54,6 +57,7 @@ def test_a_worker_is_shielded_from_its_folder_and_keeps_no_token(tiny):
     for event in tiny.events(2):
         assert sorted(event["variables"]) == ["GROUPHEAD_ADDRESS", "GROUPHEAD_WORKER_CORES"]
         assert not event["on_command_line"]
+        assert not event["inherited"]
         assert event["threads"] == "2"
         assert {address.removeprefix("::ffff:") for address in event["listening"]} == {"127.0.0.1"}
 

@@ -19,6 +19,7 @@ from grouphead.errors import InputError, suggest
 from grouphead.host.devices import HostDevice
 from grouphead.host.environment import LOOPBACK
 from grouphead_service.agent import keeper
+from grouphead_service.agent.fork_server import ForkServer
 
 _PROBE = "import grouphead.process, grpc, os, sys; os.stat(sys.argv[1])"
 
@@ -37,6 +38,7 @@ class AgentSettings:
     interface: str | None = None
     account: str = ""
     patience: float = math.inf
+    fork_server: ForkServer | None = None
 
 
 def host_name() -> str:

@@ -46,22 +46,38 @@ def as_account(name: str) -> dict[str, Any]:
 def _keep(leftovers: str, account: str, command: Sequence[str]) -> None:
     # A SIGTERM to every process of the job is for the worker to act on.
     signal.signal(signal.SIGTERM, lambda *_: None)
-    # Orphans come to us, so that not even a daemon in a session of its own is lost from sight.
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    adopt_orphans()
     worker = subprocess.Popen(
         command,
         stdin=subprocess.DEVNULL,
         stdout=sys.stderr,
         close_fds=False,
-        preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+        preexec_fn=die_with_parent,
         **as_account(account),
     )
-    _tell(worker.pid)
-    threading.Thread(target=_kill_at_hang_up, args=(worker,), daemon=True).start()
-    worker.returncode = _reap_until(worker.pid)
+    worker.returncode = watch(worker.pid, leftovers)
+
+
+def adopt_orphans() -> None:
+    """So that not even a daemon in a session of its own is lost from sight."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def die_with_parent() -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def watch(worker_pid: int, leftovers: str) -> int:
+    """All of a keeper's work once its worker has started. It gives the return code."""
+    tell(worker_pid)
+    ended = threading.Event()
+    threading.Thread(target=_kill_at_hang_up, args=(worker_pid, ended), daemon=True).start()
+    code = _reap_until(worker_pid)
+    ended.set()
     _end_descendants()
     remove_leftovers(leftovers)
-    _tell(worker.returncode)
+    tell(code)
+    return code
 
 
 def _prctl(option: int, value: int) -> None:
@@ -69,17 +85,16 @@ def _prctl(option: int, value: int) -> None:
         ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value))
 
 
-def _tell(number: int) -> None:
+def tell(number: int) -> None:
     with suppress(BrokenPipeError):
         os.write(sys.stdout.fileno(), b"%d\n" % number)
 
 
-def _kill_at_hang_up(worker: subprocess.Popen[bytes]) -> None:
+def _kill_at_hang_up(worker_pid: int, ended: threading.Event) -> None:
     os.read(sys.stdin.fileno(), 1)
-    # Popen.kill would also reap the worker, behind the main thread's back.
-    if worker.returncode is None:
+    if not ended.is_set():
         with suppress(ProcessLookupError):
-            os.kill(worker.pid, signal.SIGKILL)
+            os.kill(worker_pid, signal.SIGKILL)
 
 
 def _reap_until(worker_pid: int) -> int:

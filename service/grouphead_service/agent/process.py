@@ -9,10 +9,13 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 from grouphead.errors import SMALLER_SHARDS
 from grouphead.host.limits import count_oom_kills, memory_limit
 from grouphead_service.agent import keeper
+from grouphead_service.agent.fork_server import ForkServer
+from grouphead_service.tasks import race
 
 _KEEPER_SECONDS = 30.0
 _TAIL_BYTES = 16 << 10
@@ -26,7 +29,10 @@ _DYING_SECONDS = 20.0
 
 @dataclass(frozen=True)
 class ProcessSpec:
-    """`descriptors` are inherited. `leftovers` matches the files to remove once it has ended."""
+    """`descriptors` are inherited. `leftovers` matches the files to remove once it has ended.
+
+    A `fork_server` has loaded what `command` would run.
+    """
 
     command: Sequence[str]
     environment: Mapping[str, str]
@@ -34,6 +40,7 @@ class ProcessSpec:
     descriptors: Sequence[int] = ()
     leftovers: str = ""
     account: str = ""
+    fork_server: ForkServer | None = None
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,23 @@ class Exit:
     description: str
     log_tail: str = ""
     out_of_memory: bool = False
+
+
+@dataclass
+class _ForkedKeeper:
+    """As much of a process as is needed, for a keeper that is not our own child."""
+
+    stdin: BinaryIO
+    stdout: asyncio.StreamReader
+    pid: int = 0
+    returncode: int | None = None
+
+    async def read_pid(self) -> None:
+        self.pid = int(await self.stdout.readline() or 0)
+
+    async def wait(self) -> int:
+        self.returncode = 0 if (await self.stdout.read()).endswith(b".") else 1
+        return self.returncode
 
 
 async def run_process(
@@ -61,7 +85,10 @@ async def _run(spec: ProcessSpec, started: Callable[[int], object], kill: asynci
             spec.log.parent.mkdir(exist_ok=True)
             log = stack.enter_context(spec.log.open("a+b"))
             log_start = log.tell()
-            process = await _start_keeper(spec, log.fileno())
+            forked = await _fork_keeper(spec, log.fileno(), kill, stack)
+            if forked is None and kill.is_set():
+                return Exit("was not started")
+            process = forked or await _start_keeper(spec, log.fileno())
         except OSError as error:
             return Exit(f"could not be started: {error}")
         description = await _await_keeper(process, spec, started, kill)
@@ -69,7 +96,7 @@ async def _run(spec: ProcessSpec, started: Callable[[int], object], kill: asynci
 
 
 async def _await_keeper(
-    process: asyncio.subprocess.Process,
+    process: asyncio.subprocess.Process | _ForkedKeeper,
     spec: ProcessSpec,
     started: Callable[[int], object],
     kill: asyncio.Event,
@@ -91,6 +118,36 @@ async def _await_keeper(
         if process.returncode != 0:
             _do_keepers_work(process.pid, spec.leftovers)
     return _describe(int(code)) if code else "lost its keeper process"
+
+
+async def _fork_keeper(
+    spec: ProcessSpec, log: int, kill: asyncio.Event, stack: ExitStack
+) -> _ForkedKeeper | None:
+    """A keeper that is forked after we have given up finds its stdin closed, and so ends."""
+    if spec.fork_server is None:
+        return None
+    with ExitStack() as theirs:
+        their_stdin, stdin = _pipe(theirs, stack)
+        stdout, their_stdout = _pipe(stack, theirs)
+        descriptors = {0: their_stdin.fileno(), 1: their_stdout.fileno(), 2: log}
+        descriptors |= {each: each for each in spec.descriptors}
+        if not spec.fork_server.request(spec.environment, spec.leftovers, descriptors):
+            return None
+    forked = _ForkedKeeper(stdin, asyncio.StreamReader())
+    transport, _ = await asyncio.get_running_loop().connect_read_pipe(
+        lambda: asyncio.StreamReaderProtocol(forked.stdout), stdout
+    )
+    stack.callback(transport.close)
+    await race(forked.read_pid(), kill.wait())
+    return forked if forked.pid else None
+
+
+def _pipe(reader: ExitStack, writer: ExitStack) -> tuple[BinaryIO, BinaryIO]:
+    """Each end is closed with its stack."""
+    out, into = os.pipe()
+    return reader.enter_context(os.fdopen(out, "rb", 0)), writer.enter_context(
+        os.fdopen(into, "wb", 0)
+    )
 
 
 async def _start_keeper(spec: ProcessSpec, log: int) -> asyncio.subprocess.Process:

@@ -125,7 +125,13 @@ class Supervisor:
                 environment[connection.ADDRESS_VARIABLE] = self._endpoint.address
                 environment[connection.WORKER_TOKEN_VARIABLE] = worker.token
                 log = log_folder / Path(transfer.log_path(worker.rank)).name
-                spec = ProcessSpec(_COMMAND, environment, log, account=self._host.account)
+                spec = ProcessSpec(
+                    _COMMAND,
+                    environment,
+                    log,
+                    account=self._host.account,
+                    fork_server=self._host.fork_server,
+                )
                 uses_mpi = world.size > 1 and devices[worker.slot].uuid is None
                 tasks.create_task(self._supervise(worker, spec, world if uses_mpi else None))
 

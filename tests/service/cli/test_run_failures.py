@@ -68,7 +68,8 @@ def test_nothing_outlives_a_killed_run(tiny):
         pids = [each.pid for each in tiny.processes()]
         os.killpg(process.pid, signal.SIGKILL)
         assert commands.finish(process).returncode == -signal.SIGKILL
-    assert len(pids) == 7  # The command, and for each rank a keeper, a worker and a daemon.
+    # The command, its fork server, and for each rank a keeper, a worker and a daemon.
+    assert len(pids) == 8
     wait_until_gone(pids)
     assert_nothing_is_left(tiny, events)
 

@@ -14,6 +14,7 @@ from grouphead_service.settings import CoordinatorSettings, Deadlines
 
 if TYPE_CHECKING:
     from grouphead.spec.job import JobSpec
+    from grouphead_service.agent.fork_server import ForkServer
     from grouphead_service.status import JobStatus
 
 _RUN_TIMEOUTS = {
@@ -68,6 +69,14 @@ def _add_checkpoint_arguments(parser: ArgumentParser) -> None:
 
 
 def execute_run(arguments: Namespace) -> ExitCode:
+    from grouphead_service.agent.fork_server import running_fork_server
+
+    # It comes first, so that the workers' imports run beside this process's own.
+    with running_fork_server() as fork_server:
+        return _run(arguments, fork_server)
+
+
+def _run(arguments: Namespace, fork_server: "ForkServer | None") -> ExitCode:
     from grouphead.host.devices import choose_devices, describe_workers
     from grouphead.host.launchers import check_started_once
     from grouphead_service.cli import results
@@ -83,7 +92,7 @@ def execute_run(arguments: Namespace) -> ExitCode:
     deadlines = Deadlines(**{name: getattr(arguments, f"{name}_timeout") for name in _RUN_TIMEOUTS})
     timing = arguments.checkpoint_every, arguments.keep_checkpoints
     with plan.open():
-        with embedded_cluster(devices, deadlines, *timing) as client:
+        with embedded_cluster(devices, deadlines, *timing, fork_server) as client:
             results.announce(plan, describe_workers(devices))
             status = client.submit(job, folder=plan.folder, first_step=plan.step)
             status = follow(client, status.id, job)
