@@ -14,7 +14,7 @@ from grouphead.ir import ops
 from grouphead.ir.ops import Map, Reduce, RowLoop
 from grouphead.ir.tensors import Tensor
 from tests.compiler.harness import ALL, compiled, results
-from tests.nets import assert_close, inputs, layer, random
+from tests.nets import assert_close, inputs, layer, python, random
 
 SHAPE = (16, 17, 24)
 SIZE = 16 * 17 * 24
@@ -38,6 +38,21 @@ def trips(stages, size=SIZE):
     return [count for count in counts if count]
 
 
+class TracedNorm(grouphead.TracedLayer):
+    def setup(self, x):
+        self.weight = self.add_param(x.shape[-1:], filler=1.0)
+
+    def forward(self, x):
+        xp, over_rows = self.xp, {"axis": -1, "keepdims": True}
+        return (x - xp.mean(x, **over_rows)) / xp.sqrt(xp.var(x, **over_rows) + 1e-5) * self.weight
+
+
+class TracedLogSoftmax(grouphead.TracedLayer):
+    def forward(self, x):
+        shifted = x - self.xp.max(x, axis=-1, keepdims=True)
+        return shifted - self.xp.log(self.xp.sum(self.xp.exp(shifted), axis=-1, keepdims=True))
+
+
 RESIDUAL = [product("branch"), layer("sum", "Eltwise", bottom=["first", "branch"])]
 NETS = {
     "LayerNorm": ([layer("it", "LayerNorm")], [2], [3]),
@@ -51,6 +66,8 @@ NETS = {
         [3],
         [4],
     ),
+    "a traced layer norm": ([python("it", TracedNorm)], [2], [3]),
+    "a traced log-softmax": ([python("it", TracedLogSoftmax)], [2], [3]),
     # Backward needs the sum, which is written too. The shortcut's gradient is added later.
     "after a residual sum": ([*RESIDUAL, layer("it", "LayerNorm")], [4], [3, 3]),
 }

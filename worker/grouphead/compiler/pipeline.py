@@ -25,7 +25,7 @@ from grouphead.compiler.passes.pooling_fusion import fuse_poolings
 from grouphead.compiler.passes.precision import use_bfloat16
 from grouphead.compiler.passes.row_fusion import fuse_rows
 from grouphead.compiler.passes.views import use_views
-from grouphead.compiler.passes.vocabularies import pad_rows, recompute_softmaxes
+from grouphead.compiler.passes.vocabularies import pad_rows
 from grouphead.compiler.program import Program
 from grouphead.ir.shapes import Shape
 from grouphead.ir.wiring import Value
@@ -75,7 +75,7 @@ def compile_program(
     if passes.channels_last:
         program = use_channels_last(program)
     if passes.vocabularies:
-        program = pad_rows(recompute_softmaxes(program))
+        program = pad_rows(program)
     if passes.bfloat16:
         program = use_bfloat16(program)
     if passes.pad:

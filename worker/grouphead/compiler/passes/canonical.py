@@ -20,6 +20,7 @@ from grouphead.ir.ops import (
     Reduce,
     SoftmaxForward,
 )
+from grouphead.ir.rows import rows_of
 from grouphead.ir.tensors import Storage, Tensor
 
 
@@ -61,6 +62,11 @@ def decompose_normalization(program: Program) -> Program:
     for index, op in enumerate(listing.ops):
         if isinstance(op, Normalize | NormalizeBackward):
             replaced[index] = tuple(_forward(op) if isinstance(op, Normalize) else _backward(op))
+        elif isinstance(op, Reduce) and op.accumulate and listing.is_own(op.out):
+            # A loop over rows starts each of its sums afresh.
+            fresh = Reduce(Tensor.new("more terms", op.out.shape), op.expression)
+            if rows_of(fresh):
+                replaced[index] = [fresh, Map(op.out, op.out + fresh.out)]
         elif isinstance(op, PoolForward) and _is_whole_mean(op.geometry, op.x):
             if any(index < each < listing.backward_start for each in listing.readers[op.x.storage]):
                 replaced[index] = [Reduce(op.y, op.x * (1 / math.prod(op.geometry.kernel)))]

@@ -28,8 +28,8 @@ _POOLINGS = (ops.PoolForward, ops.PoolBackward)
 LEAST_MATRIX_SIDE = 256
 """Below this a product waits for memory, and narrowing its operands costs more than it saves."""
 
-MOST_CLASSES_STORED = 1024
-"""A softmax over more than this is not stored, and its scores are narrowed."""
+_MOST_CLASSES_EXACT = 1024
+"""The scores of a softmax over more than this are narrowed."""
 
 
 def use_bfloat16(program: Program) -> Program:
@@ -157,7 +157,7 @@ def _into_products(listing: Listing) -> set[Storage]:
 def _starts_wide_softmax(op: ops.Op) -> bool:
     if not isinstance(op, ops.Reduce) or not op.maximum:
         return False
-    return math.prod(extent(op)) > MOST_CLASSES_STORED * op.out.size
+    return math.prod(extent(op)) > _MOST_CLASSES_EXACT * op.out.size
 
 
 class _Copies:

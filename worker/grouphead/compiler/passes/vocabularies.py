@@ -1,7 +1,7 @@
 """For the scores of a language model, which are larger than all else and often of an odd width.
 
-Their softmax is never stored. Their rows are padded, since tensor cores and vector accesses need
-each to start at a multiple of 16 bytes.
+Their rows are padded, since tensor cores and vector accesses need each to start at a multiple of
+16 bytes.
 """
 
 import math
@@ -11,24 +11,20 @@ from itertools import pairwise
 
 from grouphead.compiler.passes.precision import (
     LEAST_MATRIX_SIDE,
-    MOST_CLASSES_STORED,
     is_large_product,
 )
 from grouphead.compiler.program import Listing, Program
 from grouphead.ir.expressions import (
-    Apply,
     Constant,
     Expr,
-    Function,
     Position,
     Shaped,
-    exp,
     leaves,
     substitute,
     where,
 )
 from grouphead.ir.frames import extent
-from grouphead.ir.ops import Map, MatMul, Op, Reduce, SoftmaxForward
+from grouphead.ir.ops import Map, MatMul, Op, Reduce
 from grouphead.ir.shapes import Shape
 from grouphead.ir.tensors import Storage, Tensor
 
@@ -36,55 +32,6 @@ _ALIGNMENT = 8
 
 _SIDES = ((("out", 0), ("a", 0)), (("out", 1), ("b", 1)), (("a", 1), ("b", 0)))
 """For each of a product's three lengths, the two operands that have it, and along which axis."""
-
-
-def recompute_softmaxes(program: Program) -> Program:
-    """Keeps each row's maximum and total, from which the readers work out the probabilities."""
-    listing = Listing(program)
-    replaced: dict[int, Sequence[Op]] = {}
-    for index, op in enumerate(listing.ops):
-        if not isinstance(op, SoftmaxForward) or not _can_recompute(listing, index, op):
-            continue
-        rows = (op.x.shape[0], 1, 1)
-        largest, total = Tensor.new("largest score", rows), Tensor.new("total weight", rows)
-        weight, share = exp(op.x - largest), 1 / total
-        replaced[index] = [Reduce(largest, op.x, maximum=True), Reduce(total, weight)]
-        for place in listing.readers[op.y.storage]:
-            reader = listing.ops[place]
-            assert isinstance(reader, Map | Reduce)
-            expression = substitute(reader.expression, {op.y: weight * share})
-            listing.ops[place] = replace(reader, expression=expression)
-            if (chosen := _picks(reader, op.y)) and reader.out.shape == rows:
-                # This sum need not wait for the total, and so takes no pass of its own.
-                picked = Tensor.new("picked weight", rows)
-                replaced[place] = [
-                    Reduce(picked, where(chosen, weight, 0)),
-                    Map(reader.out, picked * share),
-                ]
-    return listing.rebuild(replaced)
-
-
-def _can_recompute(listing: Listing, index: int, op: SoftmaxForward) -> bool:
-    _, classes, inner = op.x.shape
-    readers = [listing.ops[each] for each in listing.readers[op.y.storage]]
-    return (
-        inner == 1
-        and classes > MOST_CLASSES_STORED
-        and listing.is_own(op.x)
-        and listing.is_temporary(op.y)
-        and not listing.changes([op.x], index, len(listing.ops))
-        and all(isinstance(each, Map | Reduce) for each in readers)
-        and all(x == op.y for each in readers for x in each.reads() if x.storage is op.y.storage)
-    )
-
-
-def _picks(op: Map | Reduce, values: Tensor) -> Expr | None:
-    """If the op sums just some of the values, the test that says which."""
-    match op:
-        case Reduce(_, Apply(Function.WHERE, (chosen, taken, Constant(0))), False, False):
-            if taken == values and values not in leaves(chosen):
-                return chosen
-    return None
 
 
 def pad_rows(program: Program) -> Program:
