@@ -31,15 +31,18 @@ class Run:
         return (ends[-1] - ends[0]) / (len(ends) - 1)
 
 
-def run_job(job: Path, *flags: str, watch_memory: bool = False) -> Run:
-    """The job must have `display: 1`. Watching memory takes time from the workers."""
+def run_job(job: Path, *flags: str, watch_memory: bool = False, cache: str | None = None) -> Run:
+    """The job must have `display: 1`. Watching memory takes time from the workers.
+
+    `cache` is a folder to use in place of the user's own cache of kernels.
+    """
     out = job.with_name("out")
     command = [sys.executable, "-m", "grouphead_service", "run", str(job), "--out", str(out)]
     launched, peak = time.time(), 0
     with job.with_name("log").open("w+") as log:
         process = psutil.Popen(
             [*command, "--overwrite", "--device", "cpu", *flags],
-            env=with_threads(1),
+            env=with_threads(1) | ({"GROUPHEAD_CACHE_DIR": cache} if cache else {}),
             stdout=subprocess.DEVNULL,
             stderr=log,
         )

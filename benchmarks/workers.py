@@ -15,6 +15,7 @@ from benchmarks.workloads import WORKLOADS
 
 _WORKERS = 2
 _STEPS = {"lenet": 200, "resnet20": 12}
+_CONTESTANTS = ("PyTorch DDP", "Grouphead, no kernels cached", "Grouphead")
 
 
 def main() -> None:
@@ -35,8 +36,8 @@ def main() -> None:
                 solver={"max_iter": steps, "display": 1},
                 resources={"workers": _WORKERS, "threads": 1},
             )
-            turns = [(_run_peer(job, arguments.peer), run_job(job)) for _ in range(arguments.turns)]
-        for index, contestant in enumerate(("PyTorch DDP", "Grouphead")):
+            turns = [_take_turn(job, arguments.peer) for _ in range(arguments.turns)]
+        for index, contestant in enumerate(_CONTESTANTS):
             times = [turn[index].seconds_per_step * 1e3 for turn in turns]
             ratio = median(
                 turn[index].seconds_per_step / turn[0].seconds_per_step for turn in turns
@@ -47,6 +48,11 @@ def main() -> None:
                 f"{max(times):.4g} | {ratio:.2f} | {launch:.2f} s |",
                 flush=True,
             )
+
+
+def _take_turn(job: Path, python: str) -> tuple[Run, Run, Run]:
+    with tempfile.TemporaryDirectory() as cache:
+        return _run_peer(job, python), run_job(job, cache=cache), run_job(job, cache=cache)
 
 
 def _run_peer(job: Path, python: str) -> Run:

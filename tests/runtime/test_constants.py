@@ -5,7 +5,7 @@ import gc
 import numpy as np
 import pytest
 
-from grouphead import Layer, Net, Solver
+from grouphead import Layer, Net, Solver, pycaffe
 from grouphead.runtime import constants
 from grouphead.runtime.net import entered
 from tests.nets import assert_close, inputs, layer, python, random
@@ -178,6 +178,38 @@ def test_a_products_weights_at_any_number_of_rows(device, width):
             assert_close(
                 net.forward(data=x)["relu"], expected(current, x[..., None, None])[..., 0, 0]
             )
+
+
+def test_weights_that_were_cast_to_bfloat16(cuda_device, made):
+    net = Net(LAYERS, weights(0), device=cuda_device, keep=(), precision="bfloat16")
+    for seed in range(2):
+        net.load(weights(seed))
+        made.clear()
+        for _ in range(3):
+            # The image, the filters, the bias and the result are each rounded to 8 bits.
+            assert_close(net.forward(data=X)["relu"], expected(weights(seed)), 2**-6)
+        assert len(made) == 2
+
+
+def test_net_surgery_through_pycaffe(tmp_path):
+    (tmp_path / "net.prototxt").write_text(
+        'input: "data" input_shape { dim: [1, 1, 2, 2] } layer { name: "y" type: "Convolution" '
+        'bottom: "data" top: "y" convolution_param { num_output: 1 kernel_size: 2 } }'
+    )
+    net = pycaffe.Net(str(tmp_path / "net.prototxt"), pycaffe.TEST)
+    net.blobs["data"].data[...] = 1
+    held = net.params["y"][0].data
+    for value in (1, 2):
+        held[...] = value
+        assert net.forward()["y"].item() == 4 * value
+    del held
+    net.layers[-1].blobs[0].data.flat[0] = 10
+    assert net.forward()["y"].item() == 16
+    net.save(str(tmp_path / "net.caffemodel"))
+    net.params["y"][0].data[...] = 0
+    assert net.forward()["y"].item() == 0
+    net.copy_from(str(tmp_path / "net.caffemodel"))
+    assert net.forward()["y"].item() == 16
 
 
 class Doubler(Layer):

@@ -135,6 +135,7 @@ class Net:
         self._executor, self._access = executor, access
         access.executors.append(executor)
         self._passes = PartialPasses(executor)
+        self._inputs = [value.name for value in executor.graph.inputs]
         self.weight_report = executor.weight_report
         self.blobs: Mapping[str, Blob] = _Blobs(executor)
         self.params: Mapping[str, list[Blob]] = {
@@ -161,7 +162,7 @@ class Net:
 
     @property
     def inputs(self) -> list[str]:
-        return [value.name for value in self._executor.graph.inputs]
+        return list(self._inputs)
 
     @property
     def outputs(self) -> list[str]:

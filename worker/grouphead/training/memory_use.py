@@ -29,7 +29,10 @@ def memory_use(replica: Replica) -> dict[str, int]:
             padded += sum(
                 each.reals for each, ref in program.blob_refs.items() if ref.part == "padded"
             )
-            constants += sum(each.reals for each in program.constants)
+            # Filters are always laid out again. A matrix that is a weight itself mostly is not.
+            constants += sum(
+                s.reals for s, recipe in program.constants.items() if recipe.ops or len(s.shape) > 2
+            )
             ops = all_ops(program.forward + program.backward)
             workspace = max(workspace, replica.backend.workspace_bytes(ops))
     blobs = sum(
