@@ -44,6 +44,7 @@ def _loops():
     yield narrowed(_BY_NAME["LoopWithEpilogue-wide-nhwc"], "x")
     yield narrowed(_BY_NAME["FusedLoop-unaligned"], "y")
     yield narrowed(_BY_NAME["FusedLoop-excitation-even-nhwc"], "x dy dx")
+    yield _retyped(_BY_NAME["RowLoop-normalization-even"], "other", "bits", Dtype.BIT)
     for shape in ("even", "ragged", "long"):
         yield narrowed(_BY_NAME[f"RowLoop-normalization-{shape}"], "x other s y")
         yield narrowed(_BY_NAME[f"RowLoop-softmax-{shape}"], "x y")

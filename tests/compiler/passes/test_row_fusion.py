@@ -11,6 +11,7 @@ from grouphead.compiler.passes.row_fusion import fuse_rows
 from grouphead.compiler.pipeline import Passes
 from grouphead.compiler.program import LayerOps, Program, all_ops
 from grouphead.ir import ops
+from grouphead.ir.expressions import exp, maximum, tanh
 from grouphead.ir.ops import Map, Reduce, RowLoop
 from grouphead.ir.tensors import Tensor
 from tests.compiler.harness import ALL, compiled, results
@@ -148,3 +149,71 @@ def test_no_op_joins_that_would_see_another_rows_work():
     assert kinds(*start, Map(z, y + y.transpose())) == [3, 0]
     assert kinds(*start, Map(x, y * y)) == [3, 0]
     assert kinds(*start, Map(z, x - columns), Map(Tensor.new("w", (8, 8)), y * z)) == [3, 0, 0]
+
+
+def random_ops(rng, rows, length):
+    """Maps and sums that read and overwrite each other's results, at times through other views."""
+    shapes = {"full": (rows, length), "row": (rows, 1), "column": (1, length), "scalar": (1, 1)}
+    pool = {role: [Tensor.new(role, shape)] for role, shape in shapes.items()}
+
+    def operand(*roles):
+        tensors = pool[rng.choice(roles)]
+        tensor = tensors[-1] if rng.random() < 0.6 else tensors[rng.integers(len(tensors))]
+        return (
+            tensor.transpose()
+            if rows == length and len(roles) > 2 and rng.random() < 0.1
+            else tensor
+        )
+
+    def expression(first, *others):
+        a, b = operand(first), operand(first, *others)
+        return [tanh(a) * b, a - b, maximum(a, b), exp(-a * a) + b][rng.integers(4)]
+
+    for kind in rng.choice(["full", "full", "sum", "sum", "maximum", "row", "column"], 9):
+        terms = expression("row", "scalar") if kind == "row" else expression(*shapes)
+        role = kind if kind in shapes else "row"
+        is_new = rng.random() < 0.8
+        out = Tensor.new(role, shapes[role]) if is_new else operand(role)
+        if any(
+            x.storage is out.storage and (x != out or kind != "full")
+            for x in Map(out, terms).reads()
+        ):
+            out, is_new = Tensor.new(role, shapes[role]), True
+        pool[role] += [out] * is_new
+        if kind in ("full", "row"):
+            yield Map(out, terms)
+        elif kind == "maximum":
+            yield Reduce(out, terms, maximum=True)
+        else:
+            yield Reduce(out, tanh(terms) * 0.01, accumulate=not is_new)
+
+
+def after_running(listed, storages, device):
+    backend, rng = open_backend(device), np.random.default_rng(0)
+    with backend.activate():
+        memory = {storage: backend.allocate(storage.size) for storage in storages}
+        for buffer in memory.values():
+            backend.upload(buffer, rng.normal(size=buffer.size).astype(np.float32))
+        for op in listed:
+            backend.bind(op, memory)()
+        return {storage: backend.download(buffer) for storage, buffer in memory.items()}
+
+
+def check_random_ops(seed, device):
+    rng = np.random.default_rng(seed)
+    plain = tuple(random_ops(rng, *[(70, 70), (300, 19), (6, 4500)][seed % 3]))
+    fused = fuse_rows(Program((LayerOps(0, plain),), (), {}, {})).forward[0].ops
+    storages = [*dict.fromkeys(x.storage for op in plain for _, x in op.operands())]
+    got, want = after_running(fused, storages, device), after_running(plain, storages, "reference")
+    for tensor in (tensor for op in fused for tensor in op.writes()):
+        assert_close(got[tensor.storage], want[tensor.storage], 1e-4)
+    return sum(isinstance(op, RowLoop) for op in fused)
+
+
+def test_random_maps_and_sums_keep_their_results():
+    assert sum(check_random_ops(seed, "cpu") for seed in range(12)) >= 8
+
+
+@pytest.mark.slow
+def test_random_maps_and_sums_keep_their_results_on_a_gpu(cuda_device):
+    assert sum(check_random_ops(seed, cuda_device) for seed in range(3)) >= 2

@@ -24,7 +24,7 @@ def test_op_matches_its_oracle(cuda_device, case):
     [
         case
         for case in (*CASES, *GPU_CASES)
-        if case.name.startswith(("FusedLoop", "LoopWithEpilogue", "Pooled"))
+        if case.name.startswith(("FusedLoop", "LoopWithEpilogue", "Pooled", "RowLoop-norm"))
     ],
     ids=lambda case: case.name,
 )
