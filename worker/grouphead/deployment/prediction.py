@@ -57,8 +57,8 @@ def predict(
     if channel_order not in (None, "bgr", "rgb"):
         raise InputError(f'unknown channel order "{channel_order}"; use "bgr" or "rgb"')
     paths = [expand_path(each) for each in (model, weights) if each is not None]
-    settings = (_spelt_out(each) for each in (blobs, shape, transform))
-    key = (*map(os.path.abspath, paths), _current_folder(), device, os.getpid(), *settings)
+    settings = _spelt_out([blobs, shape, transform])
+    key = (*map(os.path.abspath, paths), _current_folder(), device, os.getpid(), settings)
     load = partial(
         net_cache.load, key, paths, partial(open_model, model, weights, blobs, shape, transform)
     )
@@ -96,10 +96,10 @@ def predict(
     return results
 
 
-def _spelt_out(setting: object) -> str:
+def _spelt_out(settings: object) -> str:
     """All of it, where `repr` would shorten an array."""
     with np.printoptions(threshold=sys.maxsize, floatmode="unique"):
-        return repr(setting)
+        return repr(settings)
 
 
 def _current_folder() -> str | None:

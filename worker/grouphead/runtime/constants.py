@@ -1,7 +1,7 @@
 """What a segment computes from its weights alone, and again only when those have changed.
 
 Nobody has to report a change. Each value notes the revisions of the memories that it was made from
-(`SyncedMemory.revision`), and they are compared before every forward pass.
+(`SyncedMemory.revision`), and they are compared before a forward pass.
 """
 
 from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
@@ -66,7 +66,7 @@ class Constants:
         self._backend, self._values, self._memories = backend, values, memories
         self._tasks: dict[_Value, _Task] = {}
         self._weights: dict[SyncedMemory, None] = {}
-        self._seen: list[int] | None = None
+        self._seen: int | None = None
         self._scratch: Array | None = None
 
     def buffer(self, recipe: Recipe, form: Hashable, size: int, pack: Packer | None) -> Array:
@@ -83,10 +83,9 @@ class Constants:
 
     def refresh(self) -> None:
         """Comes before each forward pass."""
-        seen = [memory.revision() for memory in self._weights]
-        if seen == self._seen:
+        if (seen := SyncedMemory.last_event) == self._seen:
             return
-        revisions = dict(zip(self._weights, seen, strict=True))
+        revisions = {memory: memory.revision() for memory in self._weights}
         for value, task in self._tasks.items():
             current = [revisions[memory] for memory in task.weights]
             if value.made_from != current:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -60,6 +61,9 @@ class SyncedMemory:
     A write to `whole`, of which the buffer may be a part, counts as a write to this memory.
     """
 
+    last_event: ClassVar[int] = -1
+    """While this stays the same, so would every `revision` that was asked for after it was read."""
+
     def __init__(
         self,
         backend: Backend,
@@ -74,6 +78,7 @@ class SyncedMemory:
         self.deferred: Callable[[Array], None] | None = None
         self._buffer = buffer
         self._whole, self._revision = whole, next(_revisions)
+        self._is_watched = False
         self._is_gpu = backend.device.is_gpu
         self._mirror: _Mirror | None = None
         self._lease: weakref.ref[HostArray] | None = None
@@ -91,12 +96,24 @@ class SyncedMemory:
         Writes through an array over the buffer itself cannot be seen, so while user code holds one,
         each call gives a new number. Writes to a mirror are found by comparison.
         """
+        whole = self._whole or self
+        self._is_watched = whole._is_watched = True
         if self._mirror is not None:
             self._flush()
-        own = self._revision
+            if self._mirror.may_be_written:
+                self._note_event()
+        revision = max(self._revision, whole._revision)
         if self._device_was_lent or (self._lease and not self._is_gpu and self.is_held):
-            self._revision = next(_revisions)
-        return own if self._whole is None else max(own, self._whole._revision)
+            self._revise()
+        return revision
+
+    def _revise(self) -> None:
+        self._revision = next(_revisions)
+        self._note_event()
+
+    def _note_event(self) -> None:
+        if self._is_watched:
+            SyncedMemory.last_event = next(_revisions)
 
     def resize(self, size: int) -> None:
         if size == self.size:
@@ -127,7 +144,7 @@ class SyncedMemory:
 
     def _mark_written(self) -> None:
         """Notes that the device's buffer has changed."""
-        self._revision = next(_revisions)
+        self._revise()
         if self._mirror is not None:
             self._mirror.current = 0
 
@@ -139,7 +156,7 @@ class SyncedMemory:
             mirror.values[: self.size] = mirror.shadow[: self.size] = value
             mirror.current = max(mirror.current, self.size)
         self.values().fill(value)
-        self._revision = next(_revisions)
+        self._revise()
 
     def assign(self, other: "SyncedMemory", *, add: bool = False) -> None:
         """Copies or adds memory of the same size and device."""
@@ -178,8 +195,10 @@ class SyncedMemory:
             # Every view of an array over a memoryview refers to that array, and so keeps it alive.
             lease = np.asarray(whole.data)
             self._lease = weakref.ref(lease)
-        if not self._is_gpu:
-            self._revision = next(_revisions)
+        if self._is_gpu:
+            self._note_event()
+        else:
+            self._revise()
         return lease[: self.size]
 
     def lend_device(self) -> Array:
@@ -256,7 +275,7 @@ class SyncedMemory:
             with self.backend.activate():
                 self.backend.upload(self._buffer[: self.size], values)
             shadow[...] = values
-            self._revision = next(_revisions)
+            self._revise()
             mirror.current = max(mirror.current, self.size)
             self._copies.to_device += 1
         self.backend.mirror_seconds += time.perf_counter() - start
