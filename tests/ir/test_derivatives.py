@@ -1,5 +1,7 @@
 """Derived backward passes, against float64 differences and against the hand-written ones."""
 
+import cProfile
+import pstats
 import random
 from dataclasses import replace
 
@@ -129,6 +131,20 @@ def test_an_op_with_no_rule_is_refused():
     x, y, places = (Tensor.new(name, (1, n, 1)) for name, n in (("x", 4), ("y", 2), ("at", 2)))
     with pytest.raises(NotImplementedError, match="TopK has no derivative"):
         backward_of([ops.TopK(x, y, places)], [x], y)
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_the_work_grows_only_as_the_number_of_slices(axis):
+    def calls(count):
+        shape = tuple(count if each == axis else 3 for each in range(3))
+        x, y = Tensor.new("x", shape), Tensor.new("y", shape)
+        parts = [(y.narrow(axis, n, 1), x.narrow(axis, count - 1 - n, 1)) for n in range(count)]
+        with cProfile.Profile() as profile:
+            backward, _, _ = backward_of([ops.Map(out, tanh(part)) for out, part in parts], [x], y)
+        assert len(backward) == count
+        return pstats.Stats(profile).total_calls
+
+    assert calls(120) < 4.3 * calls(30)
 
 
 SIDE = 4

@@ -1,14 +1,17 @@
 """Builds expressions with their constants folded, and without steps that change nothing."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 
 import numpy as np
 
-from grouphead.ir.expressions import Apply, Constant, Expr, Function, power
+from grouphead.ir.expressions import Apply, Constant, Expr, Function, power, shape_of
 from grouphead.ir.symbols import computed, is_symbolic
 
 ZERO, ONE, _NAN = Constant(0), Constant(1), Constant(math.nan)
+
+_DEEPEST_FACTOR = 6
+"""A product may share its parts, and a search for factors visits each as often as it occurs."""
 
 
 def constant(value: float) -> Constant:
@@ -52,6 +55,41 @@ def total(terms: Iterable[Expr]) -> Expr:
     for term in terms:
         result = folded(Function.ADD, result, term)
     return result
+
+
+def factored(term: Expr, axes: Collection[int]) -> tuple[Expr, Callable[[Expr], Expr]]:
+    """A product without its factors that are the same all along `axes`, and what puts those back.
+
+    The axes count from the end, and the product varies along them.
+    """
+    steps: list[tuple[Function, tuple[Expr, ...]]] = []
+
+    def is_level(node: Expr) -> bool:
+        shape = shape_of(node)
+        return all(shape[axis] == 1 for axis in axes if -axis <= len(shape))
+
+    def strip(node: Expr, depth: int) -> Expr:
+        match node:
+            case _ if not depth:
+                return node
+            case Apply(Function.NEGATIVE, (x,)):
+                steps.append((node.function, ()))
+            case Apply(Function.MULTIPLY | Function.DIVIDE, (x, factor)) if is_level(factor):
+                steps.append((node.function, (factor,)))
+            case Apply(Function.MULTIPLY, (factor, x)) if is_level(factor):
+                steps.append((node.function, (factor,)))
+            case Apply(Function.MULTIPLY, (x, y)):
+                return strip(x, depth - 1) * strip(y, depth - 1)
+            case _:
+                return node
+        return strip(x, depth - 1)
+
+    def finish(result: Expr) -> Expr:
+        for function, factors in steps:
+            result = folded(function, result, *factors)
+        return result
+
+    return strip(term, _DEEPEST_FACTOR), finish
 
 
 def _power(x: Expr, exponent: float) -> Expr:

@@ -20,12 +20,14 @@ from grouphead.ir.expressions import (
     Constant,
     Expr,
     Function,
+    absolute,
     cos,
     equal,
     exp,
     not_equal,
     sign,
     sin,
+    softplus,
     where,
 )
 from grouphead.ir.tensors import Tensor
@@ -114,6 +116,10 @@ def _sum(terms: Sequence[Gradient], depth: int) -> Gradient:
 def _chain(y: Apply, dy: Gradient) -> Iterator[tuple[Expr, Gradient]]:
     """What each operand gets. A slope is written in terms of `y` where that saves work."""
     match y.function, y.operands:
+        case Function.ADD, (Apply(Function.MAXIMUM, (a, _)), _) if y == softplus(a):
+            # A sigmoid, from the exponential that the function takes anyway.
+            small = exp(-absolute(a))
+            yield a, dy.times(where(a > 0, 1, small) / (1 + small))
         case Function.ADD, (a, b):
             yield from ((a, dy), (b, dy))
         case Function.SUBTRACT, (a, b):

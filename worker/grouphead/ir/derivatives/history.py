@@ -4,14 +4,10 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from types import SimpleNamespace
+from itertools import accumulate
 
-import numpy as np
-from numpy.typing import NDArray
-
-from grouphead.ir.frames import is_dense
+from grouphead.ir.derivatives.regions import Region, covers, whole
 from grouphead.ir.ops import Map, Op
-from grouphead.ir.shapes import contiguous_strides
 from grouphead.ir.tensors import Storage, Tensor
 
 
@@ -26,6 +22,7 @@ class History:
     ) -> None:
         self._ops, self._kept, self._emit = ops, kept, emit
         self._writes: dict[Storage, list[tuple[int, Tensor]]] = defaultdict(list)
+        self._regions: dict[Storage, list[tuple[Region, Region]]] = {}
         self._again: dict[int, dict[Storage, Storage]] = {}
         for time, op in enumerate(ops):
             for tensor in op.writes():
@@ -35,29 +32,37 @@ class History:
         """Whether the tensor still holds, after the pass, what it did then."""
         if self._writes[tensor.storage] and tensor.storage not in self._kept:
             return False
-        return not any(overlap(tensor, each) for _, each in self._split(tensor.storage, time)[1])
+        return not self._written(tensor.storage, time)[1].meets(tensor)
 
     def was_written(self, tensor: Tensor, time: int) -> bool:
         """Whether an earlier op wrote any of its elements."""
-        return any(overlap(tensor, each) for _, each in self._split(tensor.storage, time)[0])
+        return self._written(tensor.storage, time)[0].meets(tensor)
 
     def value(self, tensor: Tensor, time: int) -> Tensor:
         if self.survives(tensor, time):
             return tensor
-        earlier, _ = self._split(tensor.storage, time)
-        if not earlier:
+        if not (earlier := self._count(tensor.storage, time)):
             raise ValueError(
                 f'backward cannot be derived: it needs what "{tensor.storage.name}" held before '
                 "forward overwrote it; copy that to scratch memory first"
             )
-        return replace(tensor, storage=self._repeat(earlier[-1][0])[tensor.storage])
+        last, _ = self._writes[tensor.storage][earlier - 1]
+        return replace(tensor, storage=self._repeat(last)[tensor.storage])
 
-    def _split(
-        self, storage: Storage, time: int
-    ) -> tuple[Sequence[tuple[int, Tensor]], Sequence[tuple[int, Tensor]]]:
-        writes = self._writes[storage]
-        place = bisect_left(writes, time, key=lambda each: each[0])
-        return writes[:place], writes[place:]
+    def _count(self, storage: Storage, time: int) -> int:
+        """How many writes to the storage come earlier."""
+        return bisect_left(self._writes[storage], time, key=lambda each: each[0])
+
+    def _written(self, storage: Storage, time: int) -> tuple[Region, Region]:
+        """What the earlier ops write, and what the others do."""
+        if storage not in self._regions:
+            views = [view for _, view in self._writes[storage]]
+            before, after = (
+                [*accumulate(each, Region.including, initial=Region())]
+                for each in (views, views[::-1])
+            )
+            self._regions[storage] = [*zip(before, after[::-1], strict=True)]
+        return self._regions[storage][self._count(storage, time)]
 
     def _repeat(self, time: int) -> dict[Storage, Storage]:
         """Runs an op again, into new storages that then hold all that the old ones did."""
@@ -72,32 +77,10 @@ class History:
         }
         for tensor in outputs.values():
             builds_on = op.adds_to_outputs or not covers(tensor)
-            if builds_on and (op.adds_to_outputs or self._split(tensor.storage, time)[0]):
+            if builds_on and (op.adds_to_outputs or self._count(tensor.storage, time)):
                 before = self.value(whole(tensor.storage), time)
                 self._emit(Map(whole(copies[tensor.storage]), before))
         moved = {name: replace(x, storage=copies[x.storage]) for name, x in outputs.items()}
         self._emit(replace(op.with_tensors(lambda x: inputs.get(x, x)), **moved))
         self._again[time] = copies
         return copies
-
-
-def covers(tensor: Tensor) -> bool:
-    """Whether the tensor is all of its storage, in any order."""
-    return tensor.size == tensor.storage.size and is_dense(tensor)
-
-
-def whole(storage: Storage) -> Tensor:
-    return Tensor(storage.shape, storage, contiguous_strides(storage.shape))
-
-
-def overlap(first: Tensor, second: Tensor) -> bool:
-    """Whether two views of one storage have an element in common."""
-    if not first.size or not second.size:
-        return False
-    return first == second or np.shares_memory(_addresses(first), _addresses(second))
-
-
-def _addresses(view: Tensor) -> NDArray[np.uint8]:
-    """An array that lies as the view does. There is no memory behind it, so it cannot be read."""
-    layout = {"shape": view.shape, "strides": view.strides, "data": (1 + view.offset, True)}
-    return np.asarray(SimpleNamespace(__array_interface__=layout | {"typestr": "|u1"}))

@@ -9,9 +9,10 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from grouphead.ir.algebra import ZERO, folded, total
-from grouphead.ir.derivatives.history import History, covers, overlap, whole
-from grouphead.ir.expressions import Expr, Function, shape_of
+from grouphead.ir.algebra import ZERO, factored, folded, total
+from grouphead.ir.derivatives.history import History
+from grouphead.ir.derivatives.regions import Region, covers, repeats_elements, whole
+from grouphead.ir.expressions import Expr, Function, nodes, shape_of
 from grouphead.ir.ops import Map, Op, Reduce
 from grouphead.ir.shapes import Shape, broadcast_shapes
 from grouphead.ir.tensors import Storage, Tensor
@@ -19,6 +20,8 @@ from grouphead.ir.views import with_rank
 
 Rule = Callable[[Any, "ReversePass"], Iterable[Op] | None]
 """Given an op, passes the gradients of its outputs on to its inputs, and yields what that takes."""
+
+_SHORT_FORMULA = 8
 
 
 @dataclass(frozen=True)
@@ -39,10 +42,21 @@ class _Sum:
 
     storage: Storage
     is_set: bool = False
-    filled: list[Tensor] = field(default_factory=list)
-    pending: dict[Tensor, list[Expr]] = field(default_factory=dict)
+    filled: Region = field(default_factory=Region)
+    filled_size: int = 0
+    last_filled: Tensor | None = None
+    pending: dict[tuple[int | None, Tensor], list[Expr]] = field(default_factory=dict)
     first_write: int | None = None
     masked: bool = False
+    formula: Expr | None = None
+
+    def put_off(self, view: Tensor, term: Expr) -> None:
+        # All views of a storage have one hash. Offsets tell them apart, but a symbol has no hash.
+        key = view.offset if type(view.offset) is int else None
+        self.pending.setdefault((key, view), []).append(term)
+
+    def start_from(self, other: Storage, value: Storage) -> None:
+        self.put_off(whole(value), _in(other, whole(value)))
 
 
 class ReversePass:
@@ -66,7 +80,7 @@ class ReversePass:
         self._gradients: dict[Storage, _Sum] = {}
         self._shares: list[tuple[Tensor, Tensor]] = []
         for storage, seed in seeds.items():
-            self._sum(storage).pending[whole(storage)] = [_in(seed, whole(storage))]
+            self._sum(storage).start_from(seed, storage)
 
     def run(self, rules: Mapping[type[Op], Rule]) -> list[Op]:
         for op in reversed(self._forward):
@@ -116,6 +130,11 @@ class ReversePass:
             self._settle(zeros)
         return _in(self._gradients[tensor.storage].storage, tensor)
 
+    def gradient_term(self, tensor: Tensor) -> Expr:
+        """As `gradient`. But a lone number, such as a loss's, may be worked out where it is read."""
+        formula = self._gradients[tensor.storage].formula
+        return self.gradient(tensor) if formula is None else formula
+
     def is_masked(self, tensor: Tensor) -> bool:
         """Whether zeros in an output's gradient may stand for a branch that was not taken."""
         return self._gradients[tensor.storage].masked
@@ -134,16 +153,19 @@ class ReversePass:
         axes = [*zip(extent, view.shape, own, strict=True)]
         repeats = math.prod(length for length, kept, has in axes if kept == has == 1)
         term = folded(Function.MULTIPLY, term, repeats)
-        sums = tuple(1 if kept == 1 else has for _, kept, has in axes)
-        if sums != own:
-            rank = len(shape_of(term))
-            if sums == view.shape and not _repeats_elements(view):
+        if summed := [at - len(axes) for at, (_, kept, has) in enumerate(axes) if kept == 1 != has]:
+            is_direct = tensor.storage in self._wanted and not repeats_elements(view)
+            if is_direct and all(has == kept or kept == 1 for _, kept, has in axes):
                 out, adds = self._claim(gathered, view)
-                self._ops.append(Reduce(_last_axes(out, rank), term, adds))
+                self._ops.append(Reduce(_last_axes(out, len(shape_of(term))), term, adds))
                 return
-            summed = Tensor.new(f"sum for {gathered.storage.name}", sums)
-            self._ops.append(Reduce(_last_axes(summed, rank), term))
-            term = summed
+            # Without its factors a sum waits for fewer others, and may share their pass.
+            term, finish = factored(term, summed)
+            shape = shape_of(term)
+            sums = tuple(1 if at in summed else shape[at] for at in range(-len(shape), 0))
+            result = Tensor.new(f"sum for {gathered.storage.name}", sums)
+            self._ops.append(Reduce(result, term))
+            term = finish(result)
         if len(shape_of(term)) <= len(tensor.shape):
             view = _last_axes(view, len(tensor.shape))
         self._defer(gathered, view, term)
@@ -165,7 +187,7 @@ class ReversePass:
         gathered.masked |= any(each.masked for each in self._gradients.values())
         return (
             (self._share(tensor), False)
-            if _repeats_elements(tensor)
+            if repeats_elements(tensor)
             else self._claim(gathered, tensor)
         )
 
@@ -196,7 +218,7 @@ class ReversePass:
                 # No earlier op can have read these elements, so their gradient stays as it is.
                 self._sums[storage] = done
             elif op.adds_to_outputs or not lost:
-                rest.pending[whole(storage)] = [_in(done.storage, whole(storage))]
+                rest.start_from(done.storage, storage)
             else:
                 self._ops.append(Map(whole(rest.storage), _in(done.storage, whole(storage))))
                 self._ops += (Map(_in(rest.storage, each), ZERO) for each in lost)
@@ -204,8 +226,10 @@ class ReversePass:
 
     def _borrow(self, gathered: _Sum) -> bool:
         """A sum whose only term is all of another gradient needs no memory of its own."""
+        if gathered.is_set or gathered.last_filled:
+            return False
         match [*gathered.pending.items()]:
-            case [(view, [Tensor() as term])] if not gathered.is_set and not gathered.filled:
+            case [((_, view), [Tensor() as term])]:
                 alike = term.storage.shape == view.storage.shape and _in(view.storage, term) == view
                 if alike and covers(view):
                     gathered.storage, gathered.is_set, gathered.pending = term.storage, True, {}
@@ -213,11 +237,13 @@ class ReversePass:
         return False
 
     def _settle(self, gathered: _Sum) -> None:
-        for view, terms in gathered.pending.items():
+        for (_, view), terms in gathered.pending.items():
             out, adds = self._claim(gathered, view)
-            self._ops.append(Map(out, total([out] * adds + terms)))
+            self._ops.append(Map(out, value := total([out] * adds + terms)))
+            is_short = not adds and view.storage.size == 1 and len(nodes(value)) <= _SHORT_FORMULA
+            gathered.formula = value if is_short else None
         gathered.pending = {}
-        if sum(each.size for each in gathered.filled) < gathered.storage.size:
+        if gathered.filled_size != gathered.storage.size:
             self._start_from_zeros(gathered)
         gathered.is_set = True
 
@@ -225,10 +251,12 @@ class ReversePass:
         """The view of the sum for the next op to write, and whether that op must add."""
         if gathered.first_write is None:
             gathered.first_write = len(self._ops)
+        gathered.formula = None
         adds = not self._is_unwritten(gathered, view)
         if not adds:
-            gathered.filled.append(view)
-        elif not any(each == view or covers(each) for each in gathered.filled):
+            gathered.filled, gathered.last_filled = gathered.filled.including(view), view
+            gathered.filled_size += view.size
+        elif view != gathered.last_filled and gathered.filled_size != gathered.storage.size:
             self._start_from_zeros(gathered)
         return _in(gathered.storage, view), adds
 
@@ -239,8 +267,8 @@ class ReversePass:
             gathered.is_set = True
 
     def _defer(self, gathered: _Sum, view: Tensor, term: Expr) -> None:
-        if not _repeats_elements(view):
-            gathered.pending.setdefault(view, []).append(term)
+        if not repeats_elements(view):
+            gathered.put_off(view, term)
             return
         # Windows that overlap, which one map could not add up. Each step of an axis takes its own.
         stored = Tensor.new(f"windows of {gathered.storage.name}", view.shape)
@@ -256,12 +284,12 @@ class ReversePass:
 
     @staticmethod
     def _is_unwritten(gathered: _Sum, view: Tensor) -> bool:
-        return not gathered.is_set and not any(overlap(view, each) for each in gathered.filled)
+        return not gathered.is_set and not gathered.filled.meets(view)
 
     def _share(self, tensor: Tensor) -> Tensor:
         """Other memory, which is added to the input's gradient once the rule has written it."""
         share = _in(_gradient_storage(tensor.storage), tensor)
-        if _repeats_elements(tensor):
+        if repeats_elements(tensor):
             share = Tensor.new(share.storage.name, tensor.shape)
         self._shares.append((tensor, share))
         return share
@@ -315,15 +343,3 @@ def _last_axes(tensor: Tensor, rank: int) -> Tensor:
     """The others have one entry each."""
     first = len(tensor.shape) - rank
     return replace(tensor, shape=tensor.shape[first:], strides=tensor.strides[first:])
-
-
-def _repeats_elements(tensor: Tensor) -> bool:
-    """False only if no two of its positions are the same element."""
-    if tensor.is_contiguous:
-        return False
-    reach = 0
-    for stride, length in sorted(zip(map(abs, tensor.strides), tensor.shape, strict=True)):
-        if length > 1 and stride <= reach:
-            return True
-        reach += stride * max(length - 1, 0)
-    return False

@@ -17,19 +17,19 @@ _Ops = Iterator[ops.Op]
 
 def _map(op: ops.Map, back: ReversePass) -> None:
     has_result = isinstance(op.expression, Apply) and back.has_result(op.out)
-    seed = Gradient(back.gradient(op.out), back.is_masked(op.out))
+    seed = Gradient(back.gradient_term(op.out), back.is_masked(op.out))
     _pass_through(op, seed, back, back.result(op.out) if has_result else None)
 
 
 def _reduce(op: ops.Reduce, back: ReversePass) -> _Ops:
-    seed = Gradient(back.gradient(op.out), back.is_masked(op.out))
+    seed = Gradient(back.gradient_term(op.out), back.is_masked(op.out))
     if op.maximum:
         # As in PyTorch's `amax`, equal maxima share the gradient evenly.
         terms = _as_read(op.expression, op, back)
         is_largest = equal(terms, back.result(op.out))
         ties, share = (Tensor.new(name, op.out.shape) for name in ("ties", "share of each tie"))
         yield ops.Reduce(ties, is_largest)
-        yield ops.Map(share, seed.value / ties)
+        yield ops.Map(share, back.gradient(op.out) / ties)
         seed = Gradient(share, seed.masked).only(is_largest)
     _pass_through(op, seed, back)
 
