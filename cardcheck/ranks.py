@@ -27,7 +27,7 @@ def all_reduce(context: Context) -> None:
 
 
 def digits(context: Context) -> Figures:
-    """A job whose Python layer cuts it into segments, trained to its end."""
+    """A job with a traced layer, trained to its end."""
     changes = {"solver.max_iter": 5, "solver.test_iter": 1} if context.emulated else {}
     accuracy = _run(context, "digits/job.yaml", changes)["accuracy"]
     require(context.emulated or accuracy >= _LEAST_ACCURACY, f"the accuracy is only {accuracy}")

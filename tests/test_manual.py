@@ -124,6 +124,14 @@ def test_the_example_layers_have_the_right_gradients(name):
     grouphead.check_gradients(names[name], [x], param_str="0.5", device="cpu", samples=4)
 
 
+@pytest.mark.parametrize(("name", "bottoms"), [("Gate", 1), ("Drop", 1), ("HuberLoss", 2)])
+def test_the_example_traced_layers_run(name, bottoms):
+    names = {}
+    exec("".join(examples("docs/traced-layers.md", "python")), names)
+    arrays = np.random.default_rng(0).normal(size=(bottoms, 2, 3, 2, 2))
+    grouphead.check_gradients(names[name], list(arrays), samples=4)
+
+
 def test_the_contributors_examples_run():
     # In a process of its own, since the new layer would join every later test's list of types.
     script = "".join(examples("CONTRIBUTING.md", "python"))

@@ -36,7 +36,7 @@ _TASKS = {
     + "grouphead run digits/job.yaml --out runs/long --set solver.max_iter=9",
     "job-files diagnostics testing-layers verifying profiling": _DIGITS,
     "solvers debugging": _DIGITS,
-    "python-layers": "",
+    "traced-layers python-layers": "",
     "data data-checks json-output slurm": _IMAGES,
     "models export": _IMAGES + "grouphead run shapes.yaml --out runs/shapes",
     "queue security": _IMAGES + _SERVE,

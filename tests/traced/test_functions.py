@@ -122,6 +122,17 @@ def assigned(xp, x):
     return y
 
 
+def filled(xp, x):
+    y = xp.zeros(x.shape)
+    y[:, 0] = x[:, 1]
+    before = y * 2
+    y[:, 1] = x[:, 2]
+    y[:, 1:] = xp.tanh(x[:, :2])
+    y[0] = 5
+    y[1] = y[1] * y[0]
+    return y + before
+
+
 def updated(xp, x):
     y = x + 1
     alias = y
@@ -178,6 +189,10 @@ CASES = [
     lambda xp, x: xp.take_along_axis(x, xp.asarray(LABELS[..., None]), axis=-1),
     lambda xp, x: xp.take_along_axis(x[0], xp.asarray(LABELS.T), axis=1),
     lambda xp, x: xp.take_along_axis(x, xp.argmax(x, axis=1, keepdims=True), axis=1),
+    lambda xp, x: x[0, :, :1][xp.arange(3), [0, -1, 0]],
+    lambda xp, x: xp.take_along_axis(xp.log_softmax(x) * x[..., :1], LABELS[..., None], axis=2),
+    lambda xp, x: xp.take_along_axis(x * x[0, 0] + xp.ones(4), LABELS[..., None], axis=2),
+    lambda xp, x: xp.take_along_axis(x[..., :1] + xp.ones(4), LABELS[..., None], axis=2),
     lambda xp, x: xp.one_hot(xp.asarray(LABELS), 4) * x,
     lambda xp, x: xp.reshape(x * x[0, :, :1], (4, -1)) + x.mT.reshape(4, 6),
     lambda xp, x: xp.permute_dims(x, (2, 0, 1)) * xp.moveaxis(x + x[0], -1, 0),
@@ -195,6 +210,7 @@ CASES = [
     lambda xp, x: x,
     lambda xp, x: 3.0,
     assigned,
+    filled,
     updated,
 ]
 

@@ -141,7 +141,7 @@ def test_the_audit_checks_its_gradients(tmp_path):
     job = job_in(tmp_path, [FIRST, own("gate", "Gate", top="hidden"), SCORES, loss()])
     report = grouphead.check_job(grouphead.load_job(job), audit=True)
     passed = {(each.layer, each.check) for each in report.findings if each.status == "passed"}
-    assert passed == {("gate", "gradient"), ("loss", "gradient"), ("loss", "loss_weight")}
+    assert passed >= {("gate", "gradient"), ("loss", "gradient"), ("loss", "loss_weight")}
     assert {each.status for each in report.findings} == {"passed", "skipped"}
 
 

@@ -91,7 +91,7 @@ def _summarize(net: Executor) -> list[LayerSummary]:
     return [
         LayerSummary(
             node.name,
-            type(node.layer).__name__,
+            "Python" if node.is_traced else type(node.layer).__name__,
             {top.name: net.built_shapes[top] for top in node.tops},
             [use.shape for use in net.parameters.table.uses.get(node, ())],
         )

@@ -116,11 +116,14 @@ class Array:
 
     In NumPy, a change to an array shows in its views. Here they would keep their old values, so
     they share a count of changes, and those that have missed one can no longer be used.
+
+    An item assignment copies the array, unless nothing has read the last such copy, `unread`.
     """
 
     def __init__(self, expression: Expr, shape: Shape, dtype: Dtype = FLOAT) -> None:
         self._expression, self.shape, self.dtype = expression, shape, dtype
         self.is_range = False
+        self.unread: Tensor | None = None
         self._trace = current_trace()
         self._changes, self._changes_seen = [0], 0
 
@@ -137,6 +140,7 @@ class Array:
                 "this array shares its elements with another that was changed in place, and a "
                 "traced layer does not pass such changes on; write `y = y + ...` there"
             )
+        self.unread = None
         return self._expression
 
     @property
@@ -213,7 +217,7 @@ class Array:
             raise ValueError(
                 f"{other!r} does not fit in place of {self!r}; write `y = y + ...` instead"
             )
-        self._expression, self.is_range = other.expression, False
+        self.unread, self._expression, self.is_range = other.unread, other.expression, False
         self._changes[0] = self._changes_seen = self._changes[0] + 1
         return self
 

@@ -13,8 +13,10 @@ from typing import Any
 import numpy as np
 
 from grouphead.ir import ops
+from grouphead.ir.expressions import Position, equal, leaves, substitute
 from grouphead.ir.shapes import Shape
 from grouphead.ir.tensors import Tensor
+from grouphead.ir.views import with_rank
 from grouphead.traced.arrays import (
     BOOL,
     INT,
@@ -59,11 +61,9 @@ def take_along_axis(x: Any, indices: Any, /, axis: int = -1) -> Array:
         raise ValueError(
             f"indices of shape {places.shape} need as many axes as the array of {array.shape}"
         )
-    if places.shape[along] == 1:
-        # A sum fuses with what makes the array, and its gradient is element-wise.
-        is_picked = positions(array.shape, along) == places
-        picked = where(is_picked, array, 0).sum(axis=along, keepdims=True)
-        return _typed_as(array, where(_is_within(places, length), picked, math.nan))
+    if places.shape[along] == 1 < length:
+        picked = where(_is_within(places, length), _pick_one(array, places, along), math.nan)
+        return Array(picked.expression, picked.shape, array.dtype)
     others = (positions(array.shape, each) for each in range(array.ndim))
     return _pick(array, [places if a == along else each for a, each in enumerate(others)])
 
@@ -75,8 +75,19 @@ def one_hot(labels: Any, num_classes: int, /, axis: int = -1) -> Array:
     return moveaxis(astype(is_class, float), -1, axis)
 
 
-def _typed_as(array: Array, values: Array) -> Array:
-    return Array(values.expression, values.shape, array.dtype)
+def _pick_one(array: Array, places: Array, axis: int) -> Array:
+    """By a masked sum, which fuses with other sums along the axis, as its gradient does with maps.
+
+    What is computed from a single tensor along the axis is computed only for the picked elements.
+    """
+    counting = Position((array.shape[axis], *[1] * (array.ndim - 1 - axis)))
+    shape = broadcast(counting.shape, places.shape)
+    is_picked = Array(equal(counting, places.expression), shape, BOOL)
+    tensors = [each for each in leaves(array.expression) if isinstance(each, Tensor)]
+    along = [each for each in tensors if with_rank(each, array.ndim).shape[axis] != 1]
+    source = along[0] if len(along) == 1 else array.expression
+    picked = where(is_picked, Array(source, array.shape), 0).sum(axis=axis, keepdims=True)
+    return Array(substitute(array.expression, {source: picked.expression}), picked.shape)
 
 
 def _is_within(places: Array, length: int) -> Any:
@@ -162,13 +173,16 @@ def _setitem(array: Array, key: Any, value: Any) -> Array:
             "a traced array takes values only at whole numbers and forward slices, or one value at "
             f"a mask; choose with self.xp.where, or {USE_LAYER}"
         )
-    changed = new_tensor("changed", array.shape)
+    changed = array.unread or new_tensor("changed", array.shape)
     part = _view(changed, items)
     while values.ndim > len(part.shape) and values.shape[0] == 1:
         values = values[0]
-    record(ops.Map(changed, array.expression))
+    if changed is not array.unread:
+        record(ops.Map(changed, array.expression))
     record(ops.Map(part, broadcast_to(values, part.shape).expression))
-    return Array(changed, array.shape, array.dtype)
+    result = Array(changed, array.shape, array.dtype)
+    result.unread = changed
+    return result
 
 
 def _is_array(item: Any) -> bool:

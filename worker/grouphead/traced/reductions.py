@@ -291,24 +291,33 @@ def softmax(x: Any, /, axis: int = -1) -> Array:
     return Array(out, array.shape)
 
 
-def _shifted(x: Any, axis: Any) -> tuple[Array, Array, Array]:
-    """The array less its maximum, that maximum, and the log of the sum of the former's `exp`."""
-    array = astype(x, FLOAT)
-    array = Array(array.tensor(), array.shape)
-    largest = max_(array, axis, keepdims=True)
-    largest = stop_gradient(where(abs(largest) < math.inf, largest, 0))
-    total = sum_(_apply(Function.EXP, array - largest), axis, keepdims=True)
-    return array - largest, largest, _apply(Function.LOG, total)
+def _largest(array: Array, axis: Any) -> Array:
+    """A shift that keeps `exp` from overflowing, and cancels out of the result and its gradient."""
+    axes = axes_of(axis, array.ndim)
+    out = new_tensor("shift", tuple(1 if a in axes else n for a, n in enumerate(array.shape)))
+    terms = array.tensor()
+    record(
+        ops.Map(out, terms) if out.shape == array.shape else ops.Reduce(out, terms, maximum=True)
+    )
+    current_trace().detached.add(out.storage)
+    return Array(out, out.shape)
+
+
+def _log_total(shifted: Array, axis: Any) -> Array:
+    return _apply(Function.LOG, sum_(_apply(Function.EXP, shifted), axis, keepdims=True))
 
 
 @offered
 def log_softmax(x: Any, /, axis: Any = -1) -> Any:
-    shifted, _, log_total = _shifted(x, axis)
-    return shifted - log_total
+    array = asarray(x)
+    shifted = Array(array.tensor(), array.shape) - _largest(array, axis)
+    return shifted - _log_total(shifted, axis)
 
 
 @offered
 def logsumexp(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Any:
-    _, largest, log_total = _shifted(x, axis)
-    result = largest + log_total
+    array = asarray(x)
+    largest = _largest(array, axis)
+    largest = where(abs(largest) < math.inf, largest, 0)
+    result = largest + _log_total(Array(array.tensor(), array.shape) - largest, axis)
     return result if keepdims else squeeze(result, axes_of(axis, result.ndim))

@@ -131,7 +131,7 @@ class ReversePass:
         return _in(self._gradients[tensor.storage].storage, tensor)
 
     def gradient_term(self, tensor: Tensor) -> Expr:
-        """As `gradient`. But a lone number, such as a loss's, may be worked out where it is read."""
+        """As `gradient`. But a lone number, such as a loss's, is worked out where it is read."""
         formula = self._gradients[tensor.storage].formula
         return self.gradient(tensor) if formula is None else formula
 
