@@ -75,6 +75,10 @@ def _with_nans(rng, shape):
     return values
 
 
+def _infinite(rng, shape):
+    return np.resize([-np.inf, np.inf, rng.normal()], shape)
+
+
 def convolution_cases(name, last, shape, filters, kernel, stride, pad, dilation, groups):
     axes = zip(shape[2:], kernel, stride, pad, dilation, strict=True)
     pixels = [
@@ -98,6 +102,8 @@ def convolution_cases(name, last, shape, filters, kernel, stride, pad, dilation,
             yield Case(f"{label}-relu-nan", (replace(forward, relu=True),), {bias: _with_nans})
             capped = replace(forward, relu=True, ceiling=0.75)
             yield Case(f"{label}-capped-nan", (capped,), {bias: _with_nans})
+            yield Case(f"{label}-relu-infinite", (replace(forward, relu=True),), {bias: _infinite})
+            yield Case(f"{label}-capped-infinite", (capped,), {bias: _infinite})
         if label in ("same-no-bias", "pointwise", "depthwise"):
             yield Case(f"{label}-added", (replace(forward, accumulate=True, relu=bool(bias)),))
         yield Case(label, (backward,), {y: normal(0.25)})

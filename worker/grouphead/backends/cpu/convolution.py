@@ -131,8 +131,19 @@ class _Problem:
 def bind_forward(engine: Engine, op: ops.ConvForward) -> Placer:
     problem = _Problem(engine, op.geometry, op.x, op.weights, op.y)
     tensors = {ArgumentRole.SRC: op.x, ArgumentRole.BIAS: op.bias, ArgumentRole.DST: op.y}
-    plan = problem.forward(op.bias, Attributes(op.accumulate, op.ceiling, op.relu))
-    return problem.after_reorder(plan, tensors)
+
+    def prepare(quick: bool) -> Placer:
+        attributes = Attributes(op.accumulate, op.ceiling, op.relu, quick)
+        return problem.after_reorder(problem.forward(op.bias, attributes), tensors)
+
+    exact, quick = prepare(False), functools.cache(lambda: prepare(True))
+
+    def place(memory: Buffers) -> Launch:
+        # An exact ReLU adds little to a training step, but up to half to a small convolution.
+        is_inference = isinstance(memory[op.weights.storage], Packable)
+        return (quick() if op.relu and is_inference else exact)(memory)
+
+    return place
 
 
 @Staged

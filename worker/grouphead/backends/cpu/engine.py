@@ -28,11 +28,15 @@ class Handle(ctypes.c_void_p):
 
 @dataclass(frozen=True)
 class Attributes:
-    """What a primitive does besides its own work, in this order."""
+    """What a primitive does besides its own work, in this order.
+
+    A `quick` ReLU turns minus infinity into NaN, and saves an exponential for each result.
+    """
 
     add: bool = False
     ceiling: float | None = None
     relu: bool = False
+    quick: bool = False
 
 
 _PLAIN = Attributes()
@@ -138,13 +142,17 @@ class Engine:
         if attributes.add:
             library.dnnl_post_ops_append_sum(post_ops, 1, 0, Enumerator.DATA_TYPE_UNDEF)
         append = library.dnnl_post_ops_append_eltwise
+        # oneDNN's own ReLU turns a NaN into zero. An ELU whose lower branch is zero keeps it.
+        if attributes.relu and not attributes.quick:
+            append(post_ops, Enumerator.ELTWISE_ELU, 0, 0)
         if attributes.ceiling is not None:
-            # A NaN becomes the lower bound, of which the ReLU makes a NaN again.
+            # A NaN becomes the lower bound, of which the next step makes a NaN again.
             append(post_ops, Enumerator.ELTWISE_CLIP, -np.inf, attributes.ceiling)
-        if attributes.relu:
-            # oneDNN's own ReLU turns a NaN into zero. This is x * clip(_STEEPEST * x, 0, 1), which
-            # keeps it, and then an absolute value that clears the sign of a zero.
+        if attributes.relu and (attributes.quick or attributes.ceiling is not None):
+            # This is x * clip(_STEEPEST * x, 0, 1).
             append(post_ops, Enumerator.ELTWISE_HARDSWISH, _STEEPEST, 0)
+        if attributes.relu:
+            # This clears the sign of a zero.
             append(post_ops, Enumerator.ELTWISE_ABS, 0, 0)
         handle = self.create("primitive_attr", "primitive_attr_create")
         library.dnnl_primitive_attr_set_post_ops(handle, post_ops)

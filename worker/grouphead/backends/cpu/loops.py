@@ -65,23 +65,24 @@ def prepare_loop(
         if isinstance(x, Tensor) and n not in body.sums
     ]
     places = np.array([place for place, _ in tensors], np.intp)
-    # Launches run one at a time and leave the sums at zero, so they can share them.
+    # Launches run one at a time, so they can share the sums.
     sums, results = np.zeros((parts, tiling.width)), []
     for op, n, layout in zip(body.reductions, body.sums, tiling.sum_layouts, strict=True):
         blank[first + n] = sums.ctypes.data + layout.start * sums.itemsize
         results.append(_prepare_result(op, layout, sums))
-    clear = [functools.partial(sums.fill, 0)] if results else []
 
     def place(memory: Buffers) -> Launch:
         arguments = blank.copy()
         held = [view(tensor, memory) for _, tensor in tensors]
         arguments[places] = [array.ctypes.data for array in held]
-        after = [result(memory) for result in results] + clear
+        after = [result(memory) for result in results]
         run = threads.bind(kernel, arguments, shared=parts > 1)
         vars(run)["buffers"] = held  # The arguments hold only their addresses.
 
         def launch() -> None:
             arguments[0] = 0
+            if after:
+                sums.fill(0)
             run()
             for each in after:
                 each()
