@@ -18,8 +18,6 @@ from grouphead.ir.views import (
     with_rank,
 )
 
-__all__ = ["for_blas", "product", "transposed"]
-
 
 def product(out: Tensor, a: Tensor, b: Tensor, accumulate: bool = False) -> Iterator[Op]:
     """`out = a @ b` or `out += a @ b` for any strides, as one `MatMul` and the copies it needs.

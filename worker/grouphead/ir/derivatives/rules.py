@@ -9,8 +9,9 @@ from grouphead.ir.derivatives.elementwise import Gradient, differentiate
 from grouphead.ir.derivatives.reverse import ReversePass, Rule
 from grouphead.ir.expressions import Apply, Expr, equal, leaves, substitute, where
 from grouphead.ir.frames import extent
-from grouphead.ir.products import product, transposed
+from grouphead.ir.products import product
 from grouphead.ir.tensors import Tensor
+from grouphead.ir.views import transposed
 
 _Ops = Iterator[ops.Op]
 
