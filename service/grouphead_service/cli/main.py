@@ -1,6 +1,7 @@
 """Picks the command, runs it, and turns our errors into a message and an exit code."""
 
 import argparse
+import gc
 import importlib
 import signal
 import sys
@@ -21,6 +22,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _execute(list(argv), is_whole_process=False)
     open_closed_streams()
     drop_failed_writes("stderr")
+    if sys.argv[1:2] == ["run"]:
+        # It trains nothing itself, and a tenth of its start would go on collecting during imports.
+        gc.set_threshold(100_000)
     code = _execute(sys.argv[1:], is_whole_process=True)
     bound_exit(code)
     return code
