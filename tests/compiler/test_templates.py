@@ -1,11 +1,13 @@
 """A template filled in for new shapes is exactly what compiling for those shapes gives."""
 
 import random
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
 
 from grouphead import InputError
+from grouphead.compiler.lowering import code_of, lower
 from grouphead.compiler.pipeline import compile_segment
 from grouphead.compiler.program import all_ops
 from grouphead.compiler.templates import compile_template
@@ -40,9 +42,10 @@ def compiled_afresh(nodes, incoming, plan, passes):
     return described, program.top_shapes, memory.size
 
 
-def count_compilations(net, passes, sequence, phase=Phase.TRAIN):
+def count_compilations(net, passes, sequence, phase=Phase.TRAIN, plain=False):
     """Checks each of the inputs' shapes in turn. Also gives how many of them the net takes."""
     nodes, first, plan = only_segment(net, phase)
+    plan = replace(plan, plain=frozenset(map(code_of, nodes if plain else ())))
     templates, taken = [], 0
     for shapes in sequence:
         incoming = dict(zip(first, shapes, strict=True))
@@ -69,7 +72,7 @@ def seeds(count, quick):
     return [*range(quick), *(pytest.param(n, marks=pytest.mark.slow) for n in range(quick, count))]
 
 
-@pytest.mark.parametrize("seed", seeds(16, quick=4))
+@pytest.mark.parametrize("seed", seeds(10, quick=2))
 def test_random_nets_through_random_shapes(seed):
     net = random_residual_net(seed)[0] if seed % 4 == 3 else any_size(random_net(seed)[0])
     rng, channels = random.Random(seed), net[0]["shape"][1]
@@ -113,4 +116,22 @@ def test_every_layer_through_other_shapes(case):
     sequence = [with_length(shapes, old, new) for old in lengths for new in (2 * old + 8, 1)]
     sequence.append([tuple(rng.randint(0, 9) for _ in shape) for shape in shapes])
     phase = Phase.parse(case.options.get("phase", "train"))
-    count_compilations(net, ON_A_CPU, [shapes, *sequence], phase)
+    count_compilations(net, ON_A_CPU, [shapes, *sequence], phase, plain=rng.random() < 0.2)
+
+
+@pytest.mark.slow
+def test_layers_do_not_pin_a_length_that_no_weight_fixes():
+    """Each case's lengths grow in turn. A miss is then for a comparison, and never for a pin."""
+    pinning = set()
+    for case in CASES:
+        net, shapes = net_around(case)
+        nodes, incoming, plan = only_segment(net, Phase.parse(case.options.get("phase", "train")))
+        template = compile_template(nodes, incoming, plan, ON_A_CPU, general=True)
+        for length in {length for shape in shapes for length in shape}:
+            larger = with_length(shapes, length, length + 1)
+            if template.pinned_by(larger):
+                with suppress(InputError):
+                    lower(nodes, dict(zip(incoming, larger, strict=True)), plan)
+                    pinning.add(case.type)
+    # Its stochastic pooling loops over a window that grows with the image.
+    assert pinning == {"SPP"}

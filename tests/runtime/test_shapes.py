@@ -1,6 +1,8 @@
 """Nets whose shapes change: the values are a fresh net's, and little is done again."""
 
 import cProfile
+import json
+import math
 import pstats
 import random as python_random
 from unittest import mock
@@ -233,3 +235,42 @@ def test_a_gpu_times_and_captures_only_for_shapes_that_repeat(emulator, tmp_path
             one_pass(executor, (2, 3, 8, 12))
         assert timings.call_count == 2 * first
         assert engines((2, 3, 8, 12)) == {"quick"}
+
+
+class Waves(grouphead.TracedLayer):
+    """NumPy takes the length out of the compiler's sight."""
+
+    def forward(self, x):
+        length = x.shape[1]
+        return x * self.xp.asarray(np.sin(np.arange(length) / length)) / math.sqrt(length)
+
+
+class Fussy(grouphead.TracedLayer):
+    def forward(self, x):
+        return x * json.loads(json.dumps(x.shape))[1]
+
+
+class Looping(grouphead.TracedLayer):
+    def forward(self, x):
+        return self.xp.stack([x[:, step] * step for step in range(x.shape[1])], axis=1)
+
+
+@pytest.mark.parametrize(
+    ("layer_class", "factors", "count"),
+    [
+        (Waves, lambda n: np.sin(np.arange(n) / n) / np.sqrt(n), 3),
+        (Fussy, lambda n: np.full(n, n), 2),
+        (Looping, np.arange, 8),
+    ],
+)
+def test_code_that_needs_the_length_itself_is_traced_again(
+    layer_class, factors, count, compilations
+):
+    layers = [inputs(x=(3, 4)), layer("twice", "Power", scale=2), python("it", layer_class)]
+    layers.append(layer("y", "Power", shift=1))
+    net = grouphead.Net(layers, device="cpu", keep=(), force_backward=True)
+    for length in (4, 5, 9, 7, 12, 6, 11, 8, 5):
+        x = random(3, length)
+        assert_close(net.forward(x=x)["y"], 2 * x * factors(length) + 1)
+        assert_close(net.backward(y=x)["x"], 2 * x * factors(length))
+    assert compilations.call_count == count

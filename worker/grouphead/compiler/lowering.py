@@ -1,6 +1,6 @@
 """From a segment's layers to their ops."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any, Literal
@@ -15,7 +15,7 @@ from grouphead.ir.expressions import Constant
 from grouphead.ir.forms import recomputed
 from grouphead.ir.ops import Map, Op
 from grouphead.ir.shapes import Shape, describe
-from grouphead.ir.symbols import is_symbolic
+from grouphead.ir.symbols import tape_of
 from grouphead.ir.tensors import Tensor
 from grouphead.ir.wiring import Value
 from grouphead.layers.base import Operands
@@ -30,18 +30,27 @@ class LoweringContext:
     """All that is settled about a net whatever its shapes.
 
     With `defers_statistics`, updates to running statistics gather in their diffs for the solver.
+    Layers whose `code_of` is in `plain` never see symbols. A replay lowers each of them again.
     """
 
     table: ParameterTable
     gradients: GradientPlan
     visible: frozenset[Value]
     defers_statistics: bool
+    plain: frozenset[Hashable] = frozenset()
+
+
+def code_of(node: Node) -> Hashable:
+    """Equal for layers that run the same code: those of one type, or of one class of a user's."""
+    return node.spec.type, str(node.spec.options.get("layer"))
 
 
 def lower(nodes: Sequence[Node], incoming: Mapping[Value, Shape], plan: LoweringContext) -> Program:
     lowering = _Lowering(plan, incoming)
     operands = {node: lowering.operands(node) for node in nodes}
     lowered = {node: lowering.passes(node, operands[node]) for node in nodes}
+    if lowering.tape:
+        lowering.tape.author = None
     forward = [LayerOps(node.position, lowered[node][0]) for node in nodes]
     backward = [
         LayerOps(node.position, lowered[node][1])
@@ -63,11 +72,11 @@ class _Lowering:
         self.shapes = dict(incoming)
         self.tensors: dict[BlobRef, Tensor] = {}
         self._plan = plan
-        self._is_recording = is_symbolic(tuple(incoming.values()))
+        self.tape = tape_of(tuple(incoming.values()))
 
     def operands(self, node: Node) -> Operands:
         bottoms = [self.shapes[bottom] for bottom in node.bottoms]
-        if self._hides_lengths(node):
+        if self._enter(node):
             tops, parameters = recomputed(partial(_shapes, node), tuple(bottoms))
         else:
             tops, parameters = _shapes(node, bottoms)
@@ -96,7 +105,7 @@ class _Lowering:
     def passes(self, node: Node, io: Operands) -> _Passes:
         wanted = self._plan.gradients.layers.get(node)
         before, diffs, after = self._diffs(node, wanted) if wanted else ((), (), ())
-        if self._hides_lengths(node):
+        if self._enter(node):
             given = ((each.name, getattr(io, each.name)) for each in fields(io))
             filled = tuple(
                 (k, tuple(v) if isinstance(v, list) else v)
@@ -110,8 +119,12 @@ class _Lowering:
             forward, backward = _both_passes(node, io, diffs)
         return self._finish_forward(node, io, forward), (*before, *backward, *after)
 
-    def _hides_lengths(self, node: Node) -> bool:
-        return self._is_recording and node.layer.needs_plain_lengths
+    def _enter(self, node: Node) -> bool:
+        """Says whose code is about to run, and gives whether that must see plain lengths."""
+        if self.tape is None:
+            return False
+        self.tape.author = code_of(node)
+        return self.tape.author in self._plan.plain
 
     def _finish_forward(self, node: Node, io: Operands, ops: tuple[Op, ...]) -> tuple[Op, ...]:
         if node.factor:

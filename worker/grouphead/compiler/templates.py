@@ -3,8 +3,8 @@
 import itertools
 import logging
 import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from grouphead.compiler.graph import Node
@@ -90,12 +90,12 @@ class Template:
 
     def sizes(self, shapes: Sequence[Shape]) -> Sizes | None:
         """None if the compiler would decide anything otherwise for these shapes, or refuse them."""
-        try:
-            values = self._tape.replay(_as_inputs(shapes))
-        except Exception:
-            # A compilation meets the same error, and says in which layer.
-            return None
+        values = self._tape.replay(_as_inputs(shapes))
         return None if values is None else self._sizes(values)
+
+    def pinned_by(self, shapes: Sequence[Shape]) -> Hashable:
+        """The `code_of` a layer, if it is that layer's pin which rules these shapes out."""
+        return self._tape.pinned_by(_as_inputs(shapes))
 
     def first_sizes(self) -> Sizes:
         """For the shapes with which it was compiled."""
@@ -144,9 +144,12 @@ def compile_template(
         if not general:
             raise
         # Some code takes nothing but true integers. Any other error comes again below.
-        logging.getLogger("grouphead").debug("compiling for one shape only", exc_info=True)
+        logging.getLogger("grouphead").debug("cannot record the lengths", exc_info=True)
     finally:
         tape.close()
+    if tape.author is not None and tape.author not in plan.plain:
+        plan = replace(plan, plain=plan.plain | {tape.author})
+        return compile_template(nodes, incoming, plan, passes, general=True)
     return compile_template(nodes, incoming, plan, passes, general=False)
 
 

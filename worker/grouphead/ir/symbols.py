@@ -13,6 +13,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -30,10 +31,15 @@ def getter(places: Sequence[int]) -> Getter:
 
 
 class Tape:
-    """A straight-line program over a list of values, which starts with the inputs."""
+    """A straight-line program over a list of values, which starts with the inputs.
+
+    `author` names the code that is now being recorded, so that its pins can be told from others'.
+    """
 
     def __init__(self, inputs: Iterable[int]) -> None:
         self._values: list[Any] = list(inputs)
+        self.author: Hashable = None
+        self._pinned_by: dict[int, Hashable] = {}
         self._inputs = len(self._values)
         self._steps: list[tuple[int, _Function, Getter, bool | None]] = []
         self._constants: dict[Hashable, int] = {}
@@ -63,16 +69,28 @@ class Tape:
 
     def replay(self, inputs: Sequence[int]) -> Sequence[Any] | None:
         """The values for other inputs, or None if a guard fails."""
+        values, failed = self._run(inputs)
+        return values if failed is None else None
+
+    def pinned_by(self, inputs: Sequence[int]) -> Hashable:
+        """If the first guard that fails for these inputs is a pin, its author."""
+        _, failed = self._run(inputs)
+        return None if failed is None else self._pinned_by.get(failed)
+
+    def _run(self, inputs: Sequence[int]) -> tuple[list[Any], int | None]:
+        """Also gives the step that failed. One that raises would do so in the code itself too."""
+        values, number = self._values.copy(), -1
         if len(inputs) != self._inputs:
-            return None
-        values = self._values.copy()
+            return values, number
         values[: self._inputs] = inputs
-        for place, function, operands, expected in self._steps:
-            if expected is None:
-                values[place] = function(*operands(values))
-            elif function(*operands(values)) != expected:
-                return None
-        return values
+        with suppress(Exception):
+            for number, (place, function, operands, expected) in enumerate(self._steps):
+                if expected is None:
+                    values[place] = function(*operands(values))
+                elif function(*operands(values)) != expected:
+                    return values, number
+            return values, None
+        return values, number
 
     def place(self, value: object) -> int:
         """Where a replay leaves a symbol, a constant, or a tuple of those."""
@@ -107,6 +125,8 @@ class Tape:
         if result is None:
             pick = getter(key[:2])
             result = self._results[key] = bool(test(*pick(self._values)))
+            if test is _is_same:
+                self._pinned_by[len(self._steps)] = self.author
             self._steps.append((0, test, pick, result))
         return result
 
@@ -242,19 +262,19 @@ class Symbol:
     """NumPy's numbers then leave arithmetic to the methods above."""
 
 
-def _tape_of(value: object) -> Tape | None:
+def tape_of(value: object) -> Tape | None:
     if type(value) is Symbol:
         return value._tape
     if type(value) is tuple:
         for each in value:
-            if type(each) is not int and (tape := _tape_of(each)) is not None:
+            if type(each) is not int and (tape := tape_of(each)) is not None:
                 return tape
     return None
 
 
 def is_symbolic(value: object) -> bool:
     """Whether a number, or any in a tuple, may differ in a replay."""
-    return _tape_of(value) is not None
+    return tape_of(value) is not None
 
 
 def plain(value: Any) -> Any:
@@ -269,7 +289,7 @@ def computed(function: Callable[..., _T], *operands: Any) -> _T:
 
     Operands are numbers, tuples of them, or constants. The function depends on nothing else.
     """
-    tape = _tape_of(operands)
+    tape = tape_of(operands)
     return function(*plain(operands)) if tape is None else cast(_T, tape.apply(function, *operands))
 
 
@@ -281,7 +301,7 @@ def cached_by_shape(function: Callable[[tuple[int, ...]], _T]) -> Callable[[tupl
     def call(shape: tuple[int, ...]) -> _T:
         if Symbol not in map(type, shape):
             return cached(shape)
-        if (tape := _tape_of(shape)) is None:
+        if (tape := tape_of(shape)) is None:
             return cached(plain(shape))
         key = (call, *map(tape.place, shape))
         if key not in tape._results:

@@ -144,11 +144,6 @@ class LayerType(Spec):
     bottom_count: ClassVar[range] = range(1, 2)
     top_count: ClassVar[range] = range(1, 2)
     is_loss: ClassVar[bool] = False
-    needs_plain_lengths: ClassVar[bool] = False
-    """Whether its methods must see true integers, and so run again for each new shape.
-
-    Other layers may see lengths that record how they are used; see `ir/symbols.py`.
-    """
 
     def top_shapes(self, bottoms: Sequence[Shape], top_count: int) -> Sequence[Shape]:
         """Checks the bottoms. Shapes past the first `top_count` are ignored."""

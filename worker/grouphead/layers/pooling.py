@@ -126,7 +126,7 @@ class Pooling(_Pooling):
         # Caffe drops a last window that starts past the image only where there is padding.
         fitted = functools.partial(Windows.fitted, rounds_up=rounds_up, drops_last=any(pad))
         windows = list(map(fitted, shape[2:], kernel, stride, zip(pad, pad, strict=True)))
-        if min(each.count for each in windows) < 1:
+        if any(each.count < 1 for each in windows):
             raise ShapeError(
                 f"a window of {describe(kernel)} does not fit an image of "
                 f"{describe(shape[2:])}; use a smaller kernel_size, or global_pooling",

@@ -60,7 +60,7 @@ class Interp(_Resampling):
     def top_shapes(self, bottoms: Sequence[Shape], top_count: int) -> Sequence[Shape]:
         shape, *models = map(require_image, bottoms)
         lengths = [length + self.pad_beg + self.pad_end for length in shape[2:]]
-        if min(lengths) < 1:
+        if any(length < 1 for length in lengths):
             raise ShapeError(
                 f"the pads leave nothing of an image of {describe(shape[2:])}", "pad_beg"
             )

@@ -119,7 +119,7 @@ class Executor:
             else:
                 self.parameters.fill(entry, settings.seed)
         self._connect_python_layers()
-        self.shape_cache = ShapeCache(backend)
+        self.shape_cache: ShapeCache = share_from.shape_cache if share_from else ShapeCache(backend)
         self._transient = share_from._spare_arena() if share_from else Arena(backend)
         self._parts = self._assemble()
         self.begin_pass(0)

@@ -2,8 +2,9 @@
 
 import operator
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from grouphead.backends.base import Array, Backend, Launch, collector_paused
 from grouphead.compiler.graph import Node
@@ -41,6 +42,13 @@ class Arena:
 
 _RUNS_BEFORE_TIMING = 32
 """A later shape's plans are timed once it has run so often, since timing costs many passes."""
+
+_MOST_MISSES = 4
+"""A layer that pins a changing length is lowered again for each shape, which spares the passes.
+
+If its ops then differ in more than their numbers this often, it loops over the length, and that
+gains nothing.
+"""
 
 _LAUNCH_BYTES = 2000
 """Roughly what one launch holds on the host."""
@@ -131,6 +139,7 @@ class Segment:
         self.constants = ConstantStore(backend)
         self._templates: list[weakref.ref[Template]] = []
         self._bindings = weakref.WeakValueDictionary[tuple[Shape, ...], _Binding]()
+        self._pins: Counter[Hashable] = Counter()
         self._latest: _Binding | None = None
         self._memories: list[SyncedMemory] = []
         self._buffers: list[Array] = []
@@ -199,8 +208,12 @@ class Segment:
             if sizes := template.sizes(shapes):
                 self._cache.touch(template)
                 return template, sizes
+        if templates and (code := templates[-1].pinned_by(shapes)) is not None:
+            self._pins[code] += 1
+        plain = frozenset(code for code, misses in self._pins.items() if misses <= _MOST_MISSES)
         incoming, general = dict(zip(self._incoming, shapes, strict=True)), bool(self._latest)
-        template = compile_template(self.nodes, incoming, self._plan, self._passes, general=general)
+        plan = replace(self._plan, plain=plain)
+        template = compile_template(self.nodes, incoming, plan, self._passes, general=general)
         self._templates = [*map(weakref.ref, templates), weakref.ref(template)]
         self._cache.keep(template, template.nbytes)
         return template, template.first_sizes()
@@ -214,7 +227,6 @@ class Segment:
         recipes, weights, held = template.recipes(sizes)
         binding = _Binding(template, sizes, ops, recipes, weights, timed)
         self._latest = self._bindings[shapes] = binding
-        held += sum([each.nbytes for each in set(ops.values())])
         self._cache.keep(binding, held + sizes.nbytes + _LAUNCH_BYTES * len(ops))
         return binding
 
