@@ -85,8 +85,9 @@ ALIGNMENT = 64
 """Buffers that are cut from a larger one start at a multiple of this many elements."""
 
 
-_LOOP_BYTES = 16 << 10
-_PLAN_BYTES = 128 << 10
+_LOOP_BYTES = 8 << 10
+_PLAN_BYTES = 96 << 10
+"""Fitted to the resident memory that each shape of ResNet-50 adds on a CPU."""
 
 
 def aligned(size: int) -> int:
