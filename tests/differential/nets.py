@@ -1,0 +1,225 @@
+"""Random small nets, as the plain data of a prototxt.
+
+Shapes leave out the batch, and come from a short list, so that programs reuse compiled kernels.
+"""
+
+import math
+
+_SAMPLES = [(2, 4, 4), (2, 4, 4), (4,)]
+_WEIGHTS = [1, 1, 0.5, -2]
+_MAPS = [
+    ("ReLU", {}),
+    ("ReLU", {}),
+    ("ReLU", {"relu_param": {"negative_slope": 0.25}}),
+    ("Sigmoid", {}),
+    ("TanH", {}),
+    ("ELU", {}),
+    ("AbsVal", {}),
+    ("BNLL", {}),
+    ("Exp", {"exp_param": {"scale": 0.25}}),
+    ("Power", {"power_param": {"scale": 0.5, "shift": 1}}),
+    ("Power", {"power_param": {"power": 2, "scale": 0.5}}),
+    ("Dropout", {"dropout_param": {"dropout_ratio": 0}}),
+    ("Softmax", {}),
+    ("PReLU", {}),
+    ("Bias", {}),
+    ("Scale", {}),
+    ("Scale", {"scale_param": {"bias_term": True}}),
+    ("BatchNorm", {"batch_norm_param": {"eps": 0.1}}),
+    ("BatchNorm", {"batch_norm_param": {"eps": 0.1, "use_global_stats": True}}),
+]
+_PYTHON_IN_PLACE = [
+    *("Double", "Stops", "ReadsBottom", "ReadsTop", "KeepsView", "SpoilsTopDiff", "SpoilsBottom"),
+    *("Accumulates", "ShapesInForward", "Gain", "AssignsGain", "LearnsInForward", "UpdatesItself"),
+]
+_PYTHON_LEARNERS = ("Gain", "AssignsGain", "LearnsInForward", "UpdatesItself")
+_PYTHON_LOSSES = [
+    *("Loss", "UnweightedLoss", "LossInForward", "LossAllInForward", "LossKeepsDiff"),
+    "LossSetsWeight",
+]
+
+
+class NetMaker:
+    """Each method from `map` on adds one layer, if the blob that it is given suits it."""
+
+    def __init__(self, rng):
+        self.rng, self.layers, self.shapes = rng, [], {}
+        self.readers, self.learners, self.shared = {}, [], {}
+
+    def make(self):
+        rng = self.rng
+        self.input("data", rng.choice(_SAMPLES))
+        if rng.random() < 0.25:
+            self.input("more", rng.choice(_SAMPLES))
+        kinds = {
+            self.map: 8,
+            self.dense: 4,
+            self.image: 3,
+            self.view: 3,
+            self.join: 3,
+            self.cut: 1,
+            self.python: 6,
+        }
+        wanted = len(self.layers) + rng.randint(2, 6)
+        while len(self.layers) < wanted:
+            rng.choices(list(kinds), list(kinds.values()))[0](self.pick())
+        for _ in range(rng.choice([0, 1, 1, 1, 2, 2])):
+            self.loss(self.pick())
+        if rng.random() < 0.25:
+            self.bystander(self.pick())
+        return {"force_backward": rng.random() < 0.35, "layer": self.layers}
+
+    def pick(self, shape=None):
+        names = [name for name, own in self.shapes.items() if shape in (None, own)]
+        return names[-1] if self.rng.random() < 0.7 else self.rng.choice(names)
+
+    def input(self, name, shape):
+        dims = {"shape": {"dim": [2, *shape]}}
+        self.layers.append({"name": name, "type": "Input", "top": [name], "input_param": dims})
+        if name != "label":
+            self.shapes[name] = shape
+
+    def label(self):
+        if all(layer["name"] != "label" for layer in self.layers):
+            self.input("label", ())
+            self.layers.insert(0, self.layers.pop())
+        return "label"
+
+    def add(self, kind, bottoms, shapes, *, in_place=False, params=0, weight=None, **fields):
+        """A shape of None is that of a top which no later layer reads."""
+        rng, name = self.rng, f"{kind.lower()}{len(self.layers)}"
+        tops = [f"{name}{'abc'[index]}" for index in range(len(shapes))]
+        if in_place and not self.readers.get(bottoms[0]) and rng.random() < 0.55:
+            tops[0] = bottoms[0]
+        layer = {"name": name, "type": kind, "bottom": bottoms, "top": tops, **fields}
+        for bottom in bottoms:
+            self.readers[bottom] = self.readers.get(bottom, 0) + 1
+        for top, shape in zip(tops, shapes, strict=True):
+            self.readers[top] = 0
+            self.shapes.pop(top, None)
+            if shape is not None:
+                self.shapes[top] = shape
+        if weight is None and tops and rng.random() < 0.06:
+            weight = rng.choice(_WEIGHTS)
+        if weight is not None and weight != "default":
+            layer["loss_weight"] = [weight] + [0] * (len(tops) - 1)
+            self.readers[tops[0]] += bool(weight)
+        if rng.random() < 0.08:
+            layer["propagate_down"] = [rng.random() < 0.4 and b != "label" for b in bottoms]
+        if params:
+            self.learners.append(name)
+            self.describe_params(layer, params, (kind, self.shapes.get(bottoms[0]), repr(fields)))
+        self.layers.append(layer)
+        return layer
+
+    def describe_params(self, layer, count, signature):
+        rng = self.rng
+        if layer["type"] == "BatchNorm":
+            layer["param"] = [{"lr_mult": 0}] * rng.choice([0, 3])
+        elif signature in self.shared and rng.random() < 0.7:
+            layer["param"] = [{"name": each["name"]} for each in self.shared[signature]]
+        else:
+            layer["param"] = self.shared[signature] = [
+                {"name": f"{layer['name']}p{index}", **rng.choice([{}] * 4 + [{"lr_mult": 0}])}
+                for index in range(count)
+            ]
+
+    def map(self, x):
+        kind, fields = self.rng.choice(_MAPS)
+        params = {"PReLU": 1, "Bias": 1, "Scale": 1 + bool(fields), "BatchNorm": 3}.get(kind, 0)
+        self.add(kind, [x], [self.shapes[x]], in_place=kind != "AbsVal", params=params, **fields)
+
+    def dense(self, x):
+        options = {"num_output": 4, "bias_term": self.rng.random() < 0.8}
+        params = 1 + options["bias_term"]
+        self.add("InnerProduct", [x], [(4,)], params=params, inner_product_param=options)
+
+    def image(self, x):
+        shape = self.shapes[x]
+        if len(shape) != 3:
+            return
+        kind = self.rng.choice(["Convolution", "Convolution", "Deconvolution", "Pooling", "LRN"])
+        if kind == "LRN":
+            self.add(kind, [x], [shape], lrn_param={"local_size": 3})
+        elif kind != "Pooling":
+            options = {"num_output": 2, "kernel_size": 3, "pad": 1}
+            self.add(kind, [x], [(2, *shape[1:])], params=2, convolution_param=options)
+        elif shape[1] > 1:
+            options = {"pool": self.rng.choice(["MAX", "AVE"]), "kernel_size": 2, "stride": 2}
+            self.add(kind, [x], [(shape[0], shape[1] // 2, shape[2] // 2)], pooling_param=options)
+
+    def view(self, x):
+        shape, flat = self.shapes[x], (math.prod(self.shapes[x]),)
+        kind = self.rng.choice(["Reshape", "Reshape", "Flatten", "Split", "Concat", "Slice"])
+        if kind == "Reshape":
+            self.add(kind, [x], [flat], reshape_param={"shape": {"dim": [0, -1]}})
+        else:
+            self.add(kind, [x], {"Flatten": [flat], "Split": [shape] * 2}.get(kind, [shape]))
+
+    def join(self, x):
+        shape = self.shapes[x]
+        others = [name for name, own in self.shapes.items() if own == shape]
+        pair = [x, self.rng.choice(others)]
+        kind = self.rng.choice(["SUM", "SUM", "PROD", "MAX", "Concat", "Scale", "Python"])
+        if kind == "Concat":
+            self.add(kind, pair, [(2 * shape[0], *shape[1:])])
+        elif kind == "Scale":
+            self.add(kind, pair, [shape], scale_param={"axis": 0})
+        elif kind == "Python":
+            self.add_python("Product", pair, [shape])
+        else:
+            self.add("Eltwise", pair, [shape], eltwise_param={"operation": kind})
+
+    def cut(self, x):
+        first, *rest = self.shapes[x]
+        if first % 2 == 0:
+            self.add("Slice", [x], [(first // 2, *rest)] * 2)
+
+    def python(self, x):
+        kind = self.rng.choice([*_PYTHON_IN_PLACE, "Adds", "ClearsThenAdds", "TwoTops"])
+        self.add_python(
+            kind,
+            [x],
+            [self.shapes[x]] * (2 if kind == "TwoTops" else 1),
+            in_place=kind not in ("Adds", "ClearsThenAdds"),
+            params=int(kind in _PYTHON_LEARNERS),
+        )
+
+    def add_python(self, kind, bottoms, shapes, **fields):
+        words = [word for word in ("looks", "asks") if self.rng.random() < 0.5]
+        options = {"module": "differential_layers", "layer": kind}
+        layer = self.add("Python", bottoms, shapes, python_param=options, **fields)
+        layer["python_param"] = options | {"param_str": " ".join([layer["name"], *words])}
+
+    def loss(self, x):
+        rng, shape = self.rng, self.shapes[x]
+        weight = rng.choice(["default", "default", 0, *_WEIGHTS])
+        kind = rng.choice(["Python"] * 3 + ["Softmax", "Euclidean", "Hinge", "Sigmoid", "Sum"])
+        if kind == "Python":
+            weight = 1 if weight == "default" else weight
+            self.add_python(rng.choice(_PYTHON_LOSSES), [x], [None], weight=weight)
+        elif kind in ("Softmax", "Hinge") and len(shape) == 1 and shape[0] > 1:
+            name = "SoftmaxWithLoss" if kind == "Softmax" else "HingeLoss"
+            self.add(name, [x, self.label()], [None], weight=weight)
+        elif kind == "Sum":
+            options = {"operation": rng.choice(["SUM", "MEAN", "SUMSQ", "ASUM"])}
+            weight = rng.choice(_WEIGHTS)
+            self.add("Reduction", [x], [None], weight=weight, reduction_param=options)
+        else:
+            others = [name for name, own in self.shapes.items() if own == shape]
+            name = "SigmoidCrossEntropyLoss" if kind == "Sigmoid" else "EuclideanLoss"
+            if kind == "Sigmoid":
+                self.input(f"target{len(self.layers)}", shape)
+                others = [self.shapes.popitem()[0]]
+            layer = self.add(name, [x, rng.choice(others)], [None], weight=weight)
+            if kind == "Sigmoid" and "propagate_down" in layer:
+                layer["propagate_down"][1] = False
+
+    def bystander(self, x):
+        kind = self.rng.choice(["Silence", "Monitor", "ShapesLate", "Threshold"])
+        if kind == "Silence":
+            self.add(kind, [x], [])
+        elif kind == "Threshold":
+            self.add(kind, [x], [None], weight="default", threshold_param={"threshold": 0.123})
+        else:
+            self.add_python(kind, [x], [None] * (kind == "ShapesLate"), weight="default")
