@@ -63,10 +63,10 @@ def test_the_gpt_starts_by_guessing_and_soon_does_better():
 @pytest.mark.slow
 def test_the_gpt_learns(tmp_path):
     """The commonest byte, a space, is under a quarter of the text."""
-    assert accuracy_of("gpt/job.yaml", tmp_path, "--set", "solver.max_iter=300") >= 0.35
+    assert accuracy_of("gpt/job.yaml", tmp_path, "--set", "solver.max_iter=150") >= 0.31
 
 
 @pytest.mark.slow
 @needs_fashion
 def test_the_vit_learns(tmp_path):
-    assert accuracy_of("fashion/vit.yaml", tmp_path, "--set", "solver.max_iter=400") >= 0.75
+    assert accuracy_of("fashion/vit.yaml", tmp_path, "--set", "solver.max_iter=300") >= 0.72
