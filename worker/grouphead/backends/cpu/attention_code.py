@@ -3,10 +3,9 @@
 import functools
 import re
 from collections.abc import Callable, Iterator
-from importlib import resources
 from string import Template
 
-from grouphead.backends.cpu.jit import has_wide_vectors
+from grouphead.backends.cpu.jit import has_wide_vectors, read_skeleton
 from grouphead.backends.cpu.uniform import philox
 from grouphead.backends.cpu.vectors import DECLARATIONS, FLOATS, INTEGERS, LANES, MASK, VectorCode
 from grouphead.ir.expressions import Function
@@ -22,7 +21,7 @@ _ROW = f"<{TILE} x float>"
 
 @functools.cache
 def _skeleton() -> str:
-    return resources.files(__package__).joinpath("attention.ll").read_text()
+    return read_skeleton("attention.ll")
 
 
 @functools.cache

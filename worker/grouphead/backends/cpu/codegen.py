@@ -8,11 +8,11 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import IntFlag
-from importlib import resources
 from operator import or_
 from string import Template
 from typing import Literal, NamedTuple
 
+from grouphead.backends.cpu.jit import read_skeleton
 from grouphead.backends.cpu.vectors import (
     DECLARATIONS,
     DOUBLES,
@@ -343,4 +343,4 @@ def _masked(mask: str | None) -> str:
 
 @functools.cache
 def _skeleton() -> Template:
-    return Template(resources.files(__package__).joinpath("fused_loop.ll").read_text())
+    return Template(read_skeleton("fused_loop.ll"))

@@ -5,14 +5,13 @@ oneDNN's is fast only for windows up to three wide. For those of five it takes t
 
 import functools
 from collections.abc import Callable, Iterator
-from importlib import resources
 from string import Template
 from typing import Any
 
 import numpy as np
 
 from grouphead.backends.base import Buffers, Launch, Placer, Staged, view
-from grouphead.backends.cpu.jit import OpenMpPool, compile_kernel
+from grouphead.backends.cpu.jit import OpenMpPool, compile_kernel, read_skeleton
 from grouphead.backends.cpu.library import UnsupportedError
 from grouphead.backends.cpu.loops import prepare_loop
 from grouphead.backends.cpu.vectors import LANES
@@ -98,7 +97,7 @@ def _spans(op: ConvBackwardWeights) -> Iterator[tuple[int, int, int]]:
 
 @functools.cache
 def _kernel(height: int, sizes: tuple[str, ...]) -> Callable[[Any], None]:
-    skeleton = resources.files(__package__).joinpath("depthwise.ll").read_text()
+    skeleton = read_skeleton("depthwise.ll")
     text = "\n".join(
         line.replace("#", str(row))
         for line in skeleton.splitlines()

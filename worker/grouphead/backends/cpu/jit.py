@@ -4,6 +4,7 @@ import ctypes
 import functools
 import weakref
 from collections.abc import Callable
+from importlib import resources
 from typing import Any
 
 import numpy as np
@@ -80,3 +81,9 @@ class OpenMpPool:
         if shared:
             return functools.partial(self._parallel, kernel, pointer, 0, 0)
         return functools.partial(kernel, pointer)
+
+
+@functools.cache
+def read_skeleton(name: str) -> str:
+    """The text of a file in kernels/."""
+    return (resources.files(__package__) / "kernels" / name).read_text(encoding="utf-8")

@@ -1,13 +1,12 @@
 """Gather and ScatterAdd, each as one pass over its rows, through the skeleton in lookup.ll."""
 
 import functools
-from importlib import resources
 from string import Template
 
 import numpy as np
 
 from grouphead.backends.base import Buffers, Launch, view
-from grouphead.backends.cpu.jit import OpenMpPool, compile_kernel
+from grouphead.backends.cpu.jit import OpenMpPool, compile_kernel, read_skeleton
 from grouphead.backends.cpu.library import UnsupportedError
 from grouphead.ir.ops import Gather, ScatterAdd
 
@@ -46,7 +45,7 @@ def bind_lookup(threads: OpenMpPool, op: Gather | ScatterAdd, memory: Buffers) -
 @functools.cache
 def _text(gathers: bool) -> str:
     step = _COPY if gathers else _ADD
-    return Template(resources.files(__package__).joinpath("lookup.ll").read_text()).substitute(
+    return Template(read_skeleton("lookup.ll")).substitute(
         vector=step.format(loop="vector", type="<16 x float>"),
         single=step.format(loop="single", type="float"),
         missing=_NAN if gathers else "",

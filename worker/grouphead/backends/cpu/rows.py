@@ -5,13 +5,12 @@ The text follows from the expressions' structure alone. Lengths and constants ar
 
 import functools
 from collections.abc import Sequence
-from importlib import resources
 from string import Template
 
 import numpy as np
 
 from grouphead.backends.base import Buffers, Launch, Placer, Staged, view
-from grouphead.backends.cpu.jit import OpenMpPool, compile_kernel
+from grouphead.backends.cpu.jit import OpenMpPool, compile_kernel, read_skeleton
 from grouphead.backends.cpu.library import UnsupportedError
 from grouphead.backends.cpu.vectors import (
     DECLARATIONS,
@@ -116,7 +115,7 @@ class _RowCode:
                 ahead = [*dict.fromkeys(fetched)] if number == min(last, 1) else []
                 self._sweep(f"sweep{number}", sweep.along, ahead)
         names = ("sums", "kept", *_SIZES, *(name[1:] for name in self.operands.values()))
-        self.text = _template("row_loop.ll").substitute(
+        self.text = Template(read_skeleton("row_loop.ll")).substitute(
             declarations=DECLARATIONS,
             row="\n".join(self._row),
             arguments="\n".join(
@@ -167,7 +166,7 @@ class _RowCode:
             )
         parts = {"running": "\n".join(starts), "totals": "\n".join(ends)}
         self._write(
-            _template("row_sweep.ll").substitute(
+            Template(read_skeleton("row_sweep.ll")).substitute(
                 sweep=name, plain=bodies[0], masked=bodies[1], **parts
             )
         )
@@ -299,8 +298,3 @@ _cached_code = functools.lru_cache(maxsize=256)(_RowCode)
 
 def _neutral(op: Reduce) -> str:
     return "splat (float 0xFFF0000000000000)" if op.maximum else "zeroinitializer"
-
-
-@functools.cache
-def _template(name: str) -> Template:
-    return Template(resources.files(__package__).joinpath(name).read_text())

@@ -1,13 +1,12 @@
 """Random numbers, from a generator that is compiled into the loop that stores them."""
 
 import functools
-from importlib import resources
 from string import Template
 
 import numpy as np
 
 from grouphead.backends.base import Buffers, Launch, view
-from grouphead.backends.cpu.jit import OpenMpPool, compile_kernel
+from grouphead.backends.cpu.jit import OpenMpPool, compile_kernel, read_skeleton
 from grouphead.backends.cpu.library import UnsupportedError
 from grouphead.backends.cpu.vectors import VectorCode
 from grouphead.ir.ops import Uniform
@@ -40,7 +39,7 @@ def bind_uniform(threads: OpenMpPool, op: Uniform, memory: Buffers) -> Launch:
 @functools.cache
 def _text() -> str:
     philox(code := VectorCode())
-    skeleton = Template(resources.files(__package__).joinpath("uniform.ll").read_text())
+    skeleton = Template(read_skeleton("uniform.ll"))
     return skeleton.substitute(philox="\n".join(code.lines), share=_ELEMENTS_PER_THREAD // 8)
 
 
