@@ -62,7 +62,7 @@ def test_the_gpt_starts_by_guessing_and_soon_does_better():
 
 @pytest.mark.slow
 def test_the_gpt_learns(tmp_path):
-    """The commonest byte, a space, is under a quarter of the text."""
+    """The commonest byte, a space, is about a sixth of the text."""
     assert accuracy_of("gpt/job.yaml", tmp_path, "--set", "solver.max_iter=150") >= 0.31
 
 
