@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from grouphead.errors import DeviceError, InputError
-from grouphead.ir.ops import Load, Loop, Map, Op, Reduce
+from grouphead.ir.ops import Load, Loop, Map, Op, Reduce, Scan
 from grouphead.ir.tensors import Storage, Tensor
 from grouphead.spec.job import Precision
 
@@ -191,6 +191,8 @@ class Backend(ABC):
         """Roughly what a prepared op holds, in tables and in libraries."""
         if isinstance(op, Load):
             return 2 * len(op.table)
+        if isinstance(op, Scan):
+            return _PLAN_BYTES + op.steps * _LOOP_BYTES
         return _LOOP_BYTES if isinstance(op, Map | Reduce | Loop) else _PLAN_BYTES
 
     def combine(self, launches: Sequence[Launch]) -> Launch:
