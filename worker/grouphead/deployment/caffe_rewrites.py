@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from grouphead.ir.shapes import Shape
-from grouphead.layers.pooling import Pooling
-from grouphead.layers.windows import per_axis
+from grouphead.layers.images.pooling import Pooling
+from grouphead.layers.images.windows import per_axis
 
 _EXACT_BOUND = 64
 """Up to this size, adding a Clip's bound and taking it away again loses little."""

@@ -33,8 +33,8 @@ def register(layer_type: _Type) -> _Type:
 @functools.cache
 def _registered() -> Mapping[str, type[LayerType]]:
     """Imports each file of this package once, so that a new one needs no entry in a list."""
-    for entry in pkgutil.iter_modules(grouphead.layers.__path__):
-        importlib.import_module(f"grouphead.layers.{entry.name}")
+    for entry in pkgutil.walk_packages(grouphead.layers.__path__, "grouphead.layers."):
+        importlib.import_module(entry.name)
     return _REGISTERED
 
 

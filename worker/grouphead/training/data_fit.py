@@ -25,8 +25,8 @@ from grouphead.ir.shapes import Shape, describe
 from grouphead.ir.wiring import Value
 from grouphead.layers.activations import Power
 from grouphead.layers.classification import Labelled
-from grouphead.layers.convolution import Convolution, ConvolutionDepthwise, Deconvolution
-from grouphead.layers.pooling import Pooling
+from grouphead.layers.images.convolution import Convolution, ConvolutionDepthwise, Deconvolution
+from grouphead.layers.images.pooling import Pooling
 from grouphead.runtime.input.sources import NetData
 from grouphead.spec.data import AugmentedTransform, Transform
 from grouphead.spec.net import LayerSpec

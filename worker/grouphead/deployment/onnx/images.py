@@ -18,11 +18,11 @@ from grouphead.deployment.onnx.builder import (
     whole,
 )
 from grouphead.ir.shapes import Shape
+from grouphead.layers.images.pooling import SPP, Pooling, PoolingND
+from grouphead.layers.images.regions import ROIPooling
+from grouphead.layers.images.resizing import Interp, Resize
+from grouphead.layers.images.windows import Windows, per_axis
 from grouphead.layers.normalization import LRN
-from grouphead.layers.pooling import SPP, Pooling, PoolingND
-from grouphead.layers.regions import ROIPooling
-from grouphead.layers.resizing import Interp, Resize
-from grouphead.layers.windows import Windows, per_axis
 from grouphead.spec.net import Phase
 
 _LOWEST = float(np.finfo(np.float32).min)

@@ -14,8 +14,8 @@ from grouphead.deployment.onnx.builder import (
     product,
     whole,
 )
+from grouphead.layers.images.padding import Pad
 from grouphead.layers.joining import Concat, Slice
-from grouphead.layers.padding import Pad
 from grouphead.layers.products import InnerProduct, MatrixProduct
 from grouphead.layers.reduction import ArgMax, ReduceAxes, Reduction
 from grouphead.layers.reshaping import Crop, Narrow, Permute, Tile

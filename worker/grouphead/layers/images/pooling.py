@@ -13,8 +13,8 @@ from grouphead.ir.expressions import Expr, Position, equal, log, maximum, minimu
 from grouphead.ir.shapes import Shape, describe
 from grouphead.ir.tensors import Tensor
 from grouphead.layers.base import EngineOption, LayerType, Operands, Ops, ShapeError, require_image
+from grouphead.layers.images.windows import Patches, Windows, per_axis, same_padding
 from grouphead.layers.registry import register
-from grouphead.layers.windows import Patches, Windows, per_axis, same_padding
 from grouphead.spec.base import Count, PositiveCount, Repeated, Upper
 from grouphead.spec.net import Phase
 

@@ -10,8 +10,8 @@ from grouphead.ir.ops import Map
 from grouphead.ir.shapes import Shape, describe
 from grouphead.ir.tensors import Tensor
 from grouphead.layers.base import LayerType, Operands, Ops, ShapeError
+from grouphead.layers.images.windows import same_padding
 from grouphead.layers.registry import register
-from grouphead.layers.windows import same_padding
 from grouphead.spec.base import PositiveCount, Repeated, Upper
 
 Margin = Annotated[int, Field(gt=-(2**31), lt=2**31)]

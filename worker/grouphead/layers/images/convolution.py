@@ -19,8 +19,8 @@ from grouphead.layers.base import (
     require_same_shapes,
 )
 from grouphead.layers.fillers import ZEROS, Filler
+from grouphead.layers.images.windows import Patches, per_axis
 from grouphead.layers.registry import register
-from grouphead.layers.windows import Patches, per_axis
 from grouphead.spec.base import Count, PositiveCount, Repeated
 
 
