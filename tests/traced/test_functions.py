@@ -207,6 +207,8 @@ CASES = [
     lambda xp, x: x * xp.arange(1, 9, 2) + xp.arange(0.5, -0.5, -0.25) * xp.linspace(0, 1, 4),
     lambda xp, x: xp.zeros_like(x) + xp.full((4,), 2) + xp.full_like(x, 0.5) * xp.pi,
     lambda xp, x: xp.multiply(*xp.meshgrid(x[0, 0], x[1, :, 0])),
+    lambda xp, x: xp.copysign(x, -0.0) + xp.atan2(x, 0.0) + xp.hypot(x, 0) + xp.sqrt(4.0),
+    lambda xp, x: x.flatten() * x.mT.ravel() * (xp.mean(xp.ones(41)) == 1),
     lambda xp, x: x,
     lambda xp, x: 3.0,
     assigned,

@@ -5,7 +5,9 @@ import random
 import numpy as np
 import pytest
 
-from tests.compiler.harness import ALL, ALL_ON_A_GPU, Passes, Unfusing, results
+from grouphead.compiler.program import all_ops
+from grouphead.ir.expressions import equal, nodes
+from tests.compiler.harness import ALL, ALL_ON_A_GPU, Passes, Unfusing, compiled, results
 from tests.nets import assert_close, inputs, layer, python
 from tests.traced.harness import assert_like_numpy, layer_of, net_of
 
@@ -132,3 +134,21 @@ def test_the_passes_change_nothing_between_convolutions(seed):
     for got in (results(net, ALL), results(net, ALL_ON_A_GPU, Unfusing())):
         for name in want:
             assert_close(got[name], want[name], 1e-10)
+
+
+@pytest.mark.parametrize(
+    "terms", [lambda xp, x: x * 1.37 + 0.11, lambda xp, x: xp.tanh(x * 0.1) * 3 + x * 0.01]
+)
+def test_the_terms_of_a_maximum_are_computed_only_once(terms):
+    """Another kernel may round them otherwise, and would then find none that equals the maximum."""
+    largest = layer_of(lambda xp, x: xp.max(terms(xp, x), axis=0))
+    net = [inputs(x=(4, 3, 2, 2)), layer("scale", "Scale"), python("it", largest, loss_weight=1)]
+    program, _ = compiled(net, ALL)
+    ops = all_ops(program.forward + program.backward)
+    members = [each for op in ops for each in getattr(op, "members", [op])]
+    (maximum,) = (op for op in members if getattr(op, "maximum", False))
+    tests = [
+        n for op in members for n in nodes(op.expression) if getattr(n, "function", 0) is equal
+    ]
+    assert tests
+    assert {each.operands[0].storage for each in tests} == {maximum.expression.storage}

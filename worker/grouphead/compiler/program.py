@@ -8,8 +8,9 @@ from functools import cache, cached_property
 from typing import Literal
 
 from grouphead.compiler.parameters import ParameterUse
+from grouphead.ir.expressions import Apply, Function, nodes
 from grouphead.ir.frames import is_dense
-from grouphead.ir.ops import Map, Op
+from grouphead.ir.ops import Map, Op, Reduce
 from grouphead.ir.shapes import Shape
 from grouphead.ir.tensors import Dtype, Storage, Tensor
 from grouphead.ir.wiring import Value
@@ -143,9 +144,23 @@ class Listing:
         return writers[0] if is_all and len(writers) == 1 else None
 
     def definition(self, index: int) -> Map | None:
-        """The op, if it is a map whose output holds the value of its expression ever after."""
+        """The op, if it is a map whose expression may stand for its output ever after."""
         op = self.ops[index]
-        return op if isinstance(op, Map) and self.is_temporary(op.out) else None
+        if not (isinstance(op, Map) and self.is_temporary(op.out)):
+            return None
+        return None if self._is_searched(op.out.storage) else op
+
+    def _is_searched(self, storage: Storage) -> bool:
+        """Whether its maximum is taken, and then sought in it. No two kernels need round alike."""
+        readers = [self.ops[index] for index in self.readers[storage]]
+        return any(isinstance(op, Reduce) and op.maximum for op in readers) and any(
+            isinstance(side, Tensor) and side.storage is storage
+            for op in readers
+            if isinstance(op, Map | Reduce)
+            for node in nodes(op.expression)
+            if isinstance(node, Apply) and node.function is Function.EQUAL
+            for side in node.operands
+        )
 
     def users(self, storage: Storage) -> set[int]:
         """The ops that read or write a storage of the program's own."""

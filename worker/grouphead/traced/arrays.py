@@ -198,6 +198,12 @@ class Array:
         reshaped: Array = FUNCTIONS["reshape"](self, shape[0] if is_one else shape)
         return reshaped
 
+    def flatten(self) -> Array:
+        return self.reshape(-1).copy()
+
+    def ravel(self) -> Array:
+        return self.reshape(-1)
+
     def transpose(self, *axes: Any) -> Array:
         order = axes[0] if len(axes) == 1 and isinstance(axes[0], tuple | list) else axes
         permuted: Array = FUNCTIONS["permute_dims"](self, order or range(self.ndim)[::-1])

@@ -78,7 +78,7 @@ def sum_(x: Any, /, axis: Any = None, *, dtype: Any = None, keepdims: bool = Fal
 def mean(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Any:
     """The mean of nothing is 0, as a built-in loss is for a shard with no rows."""
     array = astype(x, FLOAT)
-    return sum_(array, axis, keepdims=keepdims) * (1 / max(_count(array, axis), 1))
+    return sum_(array, axis, keepdims=keepdims) / max(_count(array, axis), 1)
 
 
 @offered
@@ -88,9 +88,7 @@ def var(
     array = astype(x, FLOAT)
     centred = array - mean(array, axis, keepdims=True)
     freedom = max(_count(array, axis), 1) - correction - ddof
-    return sum_(centred * centred, axis, keepdims=keepdims) * (
-        1 / freedom if freedom > 0 else np.inf
-    )
+    return sum_(centred * centred, axis, keepdims=keepdims) / max(freedom, 0)
 
 
 @offered

@@ -64,10 +64,10 @@ class Tracer:
         """Shapes may hold symbols, and the program then holds for all that their tape does."""
         # Symbols count as the same only if they are, since comparing them would tie their values.
         key = [[n if type(n) is int else ("symbol", id(n)) for n in shape] for shape in shapes]
-        if self._last is None or self._last[0] != key:
-            trace = self._first_trace if self._last is None else self._checked_forward
-            self._last = key, trace(shapes)
-        return self._last[1]
+        if (last := self._last) is None or last[0] != key:
+            trace = self._first_trace if last is None else self._checked_forward
+            last = self._last = key, trace(shapes)
+        return last[1]
 
     def _first_trace(self, shapes: Sequence[Shape]) -> TracedProgram:
         self._check_class()
