@@ -21,6 +21,9 @@ from grouphead.ir.tensors import Tensor
 FEWEST_ELEMENTS = 1 << 14
 """Below this NumPy does one cheap function nearly as quickly, and has nothing to compile."""
 
+_MANY_FUNCTIONS, _FEWEST_IF_LONG = 12, 128
+"""NumPy takes a microsecond for each function, however few the elements, as over a loss's rows."""
+
 _WORK_PER_THREAD = 1 << 18
 _MEMORY_COST = 8
 """Of an element's reads and writes, in the units of `cost`."""
@@ -46,8 +49,9 @@ def prepare_loop(
     if any(op.maximum for op in body.reductions):
         raise UnsupportedError("only loops over rows take maxima")
     size = math.prod(shape)
-    work = cost(step.action for step in body.steps if isinstance(step.action, Function))
-    if size * max(1, work // 4) < fewest:
+    functions = [step.action for step in body.steps if isinstance(step.action, Function)]
+    work, is_long = cost(functions), len(functions) >= _MANY_FUNCTIONS and size >= _FEWEST_IF_LONG
+    if size * max(1, work // 4) < fewest and not is_long:
         raise UnsupportedError("there is little to do")
     tiling = Tiling(shape, list(body.operands), body.sums)
     if _is_change_of_layout(members) and any(x.lanes == "apart" for x in tiling.accesses):
