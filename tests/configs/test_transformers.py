@@ -12,7 +12,9 @@ from grouphead.compiler.shapes import infer_graph
 from grouphead.formats.net_files import load_net
 from grouphead.spec.net import Phase
 from tests.configs.test_shipped_jobs import CONFIGS, accuracy_of, needs_fashion
+from tests.deployment.models import declared, run_onnx, write_net
 from tests.nets import inputs
+from tests.recorded import assert_agrees
 
 BUILDERS = runpy.run_path(str(CONFIGS / "nets" / "transformer.py"))
 TextWindows = runpy.run_path(str(CONFIGS / "gpt" / "text_windows.py"))["TextWindows"]
@@ -40,6 +42,18 @@ def test_a_gpt_cannot_see_what_it_is_to_guess():
     tokens[1, 5] = 10
     first, second = grouphead.Net(layers, device="cpu").forward(data=tokens)["scores"]
     assert (abs(first - second).max(1) > 1e-6).tolist() == [False] * 5 + [True] * 3
+
+
+@pytest.mark.parametrize(
+    ("builder", "arguments", "sample"),
+    [("gpt", (11, 8, 16, 2, 2, 0.1), (8,)), ("vit", (8, 4, 16, 2, 2, 5, 0.1), (3, 8, 8))],
+)
+def test_onnxruntime_gives_the_same_scores_at_any_batch_size(builder, arguments, sample, tmp_path):
+    layers = BUILDERS[builder](*arguments)[:-2]
+    files, net = write_net(tmp_path, declared(layers, data=(2, *sample)))
+    (path,) = grouphead.export(out=tmp_path / "net.onnx", to="onnx", **files).files
+    data = {"data": np.random.default_rng(0).integers(11, size=(5, *sample))}
+    assert_agrees(run_onnx(path, data), net.forward(data))
 
 
 def test_a_text_is_cut_into_two_parts_whose_labels_are_the_next_bytes(tmp_path):

@@ -104,3 +104,41 @@ def test_a_mistake_is_named(layer_type, shapes, options, cause):
 def test_labels_of_no_weight_give_no_loss_and_one_of_no_class_gives_nan(labels, want):
     loss = forward("SoftmaxWithLoss", np.ones((2, 2)), labels, class_weight=[0, 1])
     np.testing.assert_equal(loss, want)
+
+
+@pytest.mark.parametrize("layer_type", ["LayerNorm", "RMSNorm", "Softmax"])
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_bad_number_spoils_its_own_row_alone(layer_type, bad):
+    x = random(300, 19)
+    x[7, 18] = bad
+    y = forward(layer_type, x, device="cpu")
+    assert np.flatnonzero(np.isnan(y).any(1)).tolist() == [7]
+
+
+@pytest.mark.parametrize(
+    ("score", "label", "want"),
+    # As in Caffe, no probability counts as less than the smallest normal float32.
+    [(np.nan, 1, np.nan), (0, 2000, np.nan), (-np.inf, 0, 126 * np.log(2)), (200, 0, 0)],
+)
+def test_a_loss_over_a_vocabulary_at_its_extremes(score, label, want):
+    x = np.zeros((4, 2000))
+    x[:, 0] = score
+    got = forward("SoftmaxWithLoss", x, [label] * 4, device="cpu")
+    np.testing.assert_allclose(got, want, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("layer_type", "options"),
+    [
+        ("LayerNorm", {}),
+        ("RMSNorm", {}),
+        ("GroupNorm", {"groups": 2}),
+        ("DropPath", {}),
+        ("Constant", {"shape": [4, 3], "learn": True}),
+    ],
+)
+def test_a_batch_may_have_no_rows(layer_type, options):
+    net = net_of(layer_type, (2, 4, 3), device="cpu", phase="train", **options)
+    assert run(net, np.zeros((0, 4, 3))).shape == (0, 4, 3)
+    net.backward()
+    assert not any(blob.diff.any() for blob in net.params.get("it", ()))
