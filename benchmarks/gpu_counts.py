@@ -73,6 +73,9 @@ def count(workload: Workload, batch: int, precision: str, steps_ahead: int = 1) 
 
 
 def _bytes_moved(name: str, arrays: tuple[int, ...]) -> int:
+    if name == "add_columns":
+        # It is passed all the arrays of the row loop before it, and reads only the partial sums.
+        return arrays[-1]
     return sum(arrays) + sum(arrays[place] for place in _READ_AND_WRITTEN.get(name, ()))
 
 
