@@ -231,6 +231,9 @@ def _default(field: FieldInfo) -> str:
 def _layers() -> Iterator[str]:
     sections = {title: names.split() for title, names in WORDS["layer-sections"].items()}
     types = dict(sorted((each.__name__, each) for each in layer_types().values()))
+    sections["From Caffe's forks"] = [
+        name for name, each in types.items() if ".forks." in each.__module__
+    ]
     listed = {name for names in sections.values() for name in names}
     sections["Beyond Caffe"] = [name for name in types if name not in listed]
     for title, names in sections.items():

@@ -8,9 +8,9 @@ import pytest
 import grouphead
 from grouphead.deployment.onnx.model import CONVERTERS
 from grouphead.layers.data import DataLayer
-from grouphead.layers.registry import layer_types
 from tests.deployment.models import declared, free_axes, run_onnx, run_opencv, write_net
 from tests.layers.gradient_cases import all_cases, caffe2_cases, case, transformer_cases, uniform
+from tests.layers.single import core_types
 from tests.recorded import assert_agrees
 from tests.spec.refusals import refusal
 
@@ -119,7 +119,11 @@ def test_caffe_refuses_the_layers_that_it_lacks_at_once(tmp_path):
 def test_every_deployable_type_has_a_converter_and_a_case():
     deployable = {
         name
-        for name, kind in layer_types().items()
+        for name, kind in core_types().items()
         if not (kind.is_loss or issubclass(kind, DataLayer) or name in _NOT_DEPLOYED)
     }
-    assert {each.type for each in CASES} == deployable == set(CONVERTERS) - {"DummyData"}
+    assert (
+        {each.type for each in CASES}
+        == deployable
+        == (CONVERTERS.keys() & core_types()) - {"DummyData"}
+    )

@@ -3,7 +3,13 @@
 import numpy as np
 
 import grouphead
+from grouphead.layers.registry import layer_types
 from tests.nets import inputs, layer
+
+
+def core_types():
+    """Those of layers/forks/ have their own tests, in forks/."""
+    return {name: kind for name, kind in layer_types().items() if ".forks." not in kind.__module__}
 
 
 def net_of(layer_type, /, *shapes, tops=1, device="reference", phase="test", **options):

@@ -3,8 +3,8 @@
 import pytest
 
 import grouphead
-from grouphead.layers.registry import layer_types
 from tests.layers.gradient_cases import NO_GRADIENT, all_cases
+from tests.layers.single import core_types
 
 
 @pytest.mark.parametrize("case", all_cases(), ids=str)
@@ -15,5 +15,5 @@ def test_backward_is_the_derivative_of_forward(case):
 def test_every_type_has_a_case_or_no_gradient():
     checked = {case.type for case in all_cases()}
     exempt = set(NO_GRADIENT)
-    assert checked | exempt == set(layer_types())
+    assert checked | exempt == set(core_types())
     assert checked.isdisjoint(exempt)

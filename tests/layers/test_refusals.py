@@ -9,7 +9,7 @@ from grouphead.errors import GroupheadError, InputError
 from grouphead.formats.caffe.layer_types import SUPPORTED_TYPES, option_messages
 from grouphead.formats.caffe.messages import LayerParameter
 from grouphead.layers.registry import layer_types
-from tests.layers.single import net_of
+from tests.layers.single import core_types, net_of
 
 _IMAGE, _STEPS = (2, 3, 4, 5), [(4, 2, 3), (4, 2)]
 
@@ -74,7 +74,7 @@ def assert_start_with(lines, starts):
 
 
 _FOREIGN = """layer { name: "a" type: "WindowData" top: "x" }
-layer { name: "b" type: "Axpy" bottom: "x" }
+layer { name: "b" type: "Warp" bottom: "x" }
 layer { name: "c" type: "Convolutoin" bottom: "x" top: "y" }
 """
 
@@ -84,24 +84,24 @@ def test_unknown_types_are_listed_at_once(tmp_path):
         faults(tmp_path, "net.prototxt", _FOREIGN),
         [
             ':1: layer "a": type "WindowData" is not supported; cut',
-            ':2: layer "b": unknown type "Axpy"; if it is from a fork',
+            ':2: layer "b": unknown type "Warp"; if it is from a fork',
             ':3: layer "c": unknown type "Convolutoin"; did you mean "Convolution"?',
         ],
     )
 
 
 def test_unknown_types_fields_and_choices_share_one_list(tmp_path):
-    more = """layer { type: "PriorBox"
-        prior_box_param { min_size: 30 } }
+    more = """layer { type: "FlowWarp"
+        flow_warp_param { min_size: 30 } }
         layer { type: "Pooling" pooling_param { pool: MEDIAN } }"""
     assert_start_with(
         faults(tmp_path, "net.prototxt", _FOREIGN + more),
         [
             ':1: type "WindowData"',
-            ':2: unknown type "Axpy"',
+            ':2: unknown type "Warp"',
             ':3: unknown type "Convolutoin"',
-            ':4: unknown type "PriorBox"',
-            ':5: unknown field "prior_box_param"',
+            ':4: unknown type "FlowWarp"',
+            ':5: unknown field "flow_warp_param"',
             ':6: pool cannot be "MEDIAN"',
         ],
     )
@@ -125,15 +125,18 @@ def test_unknown_options_of_yaml_are_listed_at_once(tmp_path):
     )
 
 
-@pytest.mark.parametrize("block", ['layer { type: "Axpy" }', "layer { axpy_param {} }"])
+@pytest.mark.parametrize("block", ['layer { type: "Warp" }', "layer { warp_param {} }"])
 def test_a_very_long_list_says_that_it_is_cut(tmp_path, block):
     *listed, last = faults(tmp_path, "net.prototxt", f"{block}\n" * 300)
     assert (len(listed), last) == (100, "there are more faults than these 100")
 
 
-@pytest.mark.parametrize("name", SUPPORTED_TYPES)
+@pytest.mark.parametrize("name", [each for each in SUPPORTED_TYPES if each in core_types()])
 def test_every_field_of_a_types_messages_is_an_option(name):
     homes = [LayerParameter.DESCRIPTOR.fields_by_name[home] for home in option_messages(name)]
     fields = {field.name for home in homes for field in home.message_type.fields}
     unread = set() if name == "SoftmaxWithLoss" else {"label_smoothing"}
+    fields -= {
+        field.name for home in homes for field in home.message_type.fields if field.number > 9099
+    }
     assert fields - unread <= set(layer_types()[name].model_fields)

@@ -5,6 +5,7 @@ import pytest
 from google.protobuf import descriptor_pool
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto
 
+from grouphead.formats.caffe import forks
 from grouphead.formats.caffe import messages as caffe_messages
 from grouphead.formats.caffe.layer_types import DATA_LAYER_TYPES, option_messages, type_from_v1
 from grouphead.formats.protobuf_schema import is_repeated
@@ -28,7 +29,7 @@ def test_every_parameter_message_belongs_to_a_layer_type():
     fields = caffe_messages.LayerParameter.DESCRIPTOR.fields_by_name
     wanted = {name for name in fields if name.endswith("_param")}
     named = [name.removesuffix("_param").replace("_", "") for name in wanted]
-    types = [*v1_types, *named, *DATA_LAYER_TYPES, "LSTM"]
+    types = [*v1_types, *named, *DATA_LAYER_TYPES, *forks.MESSAGES, "LSTM"]
     assert {name for each in types for name in option_messages(each)} == wanted
 
 

@@ -11,7 +11,7 @@ from grouphead.ir.wiring import UNNAMED, Value, wire
 from grouphead.layers.base import LayerType
 from grouphead.layers.data import DataLayer, FileData, HDF5Output
 from grouphead.layers.external import Input, Python
-from grouphead.layers.registry import create_layers, layer_type_of
+from grouphead.layers.registry import as_meant, create_layers, layer_type_of
 from grouphead.spec.net import LayerSpec, NetSpec, Phase
 
 SOURCE_LAYER = "(data)"
@@ -109,7 +109,7 @@ def build_graph(net: NetSpec, phase: Phase, source: Mapping[str, Shape] | None =
     if not specs:
         raise InputError(f"the net has no layer in the {phase} phase", net.origin.locate())
     source = source or {}
-    specs = _source_layer(specs, source) + specs
+    specs = as_meant(_source_layer(specs, source) + specs, net.fork)
     layers = create_layers(specs)
     wiring = wire(specs)
     nodes = tuple(

@@ -76,19 +76,21 @@ def _layer(definitions: dict[str, Schema], options: dict[str, Schema]) -> Schema
 def _net(declared: Schema) -> Schema:
     layers = {"type": "array", "minItems": 1, "items": _reference("Layer")}
     properties = declared["properties"]
+    shared = {key: properties[key] for key in ("python_path", "fork")}
     built = {
         "properties": {
             "builder": {"type": "string", "description": "module:function", "pattern": ":"},
             "args": {"type": "object"},
-            "python_path": properties["python_path"],
+            **shared,
         },
         "required": ["builder"],
     }
+    named = {"properties": {"path": {"type": "string"}, **shared}, "required": ["path"]}
     listed = {"properties": properties | {"layers": layers}, "required": ["layers"]}
     closed = {"type": "object", "additionalProperties": False}
     return {
         "description": "Layers, a builder, or the path of a .yaml or .prototxt file.",
-        "anyOf": [closed | listed, closed | built, layers, {"type": "string"}],
+        "anyOf": [closed | listed, closed | built, closed | named, layers, {"type": "string"}],
     }
 
 

@@ -92,7 +92,7 @@ def _read_job(
             document = override.apply(document)
     # A resolved job already lists the folders of its modules, and lies in none of them.
     is_resolved = "format_version" in document.value and _lists_python_path(document)
-    search = SearchPath(path.parent) if is_resolved else SearchPath().beside(path)
+    search = SearchPath(path.parent, is_resolved=True) if is_resolved else SearchPath().beside(path)
     job = _validate_settings(document, _default_name(path))
     net, data = _read_net(document.at("net"), net_overrides, search), job.data
     if kept is not None:
@@ -165,7 +165,8 @@ def _needs_the_net_read(override: Override, job: Document) -> bool:
     if override.path[0] != "net" or len(override.path) == 1:
         return False
     if isinstance(net, dict):
-        return "builder" in net and override.path[1] not in ("builder", "args", "python_path")
+        own = ("builder", "path", "args", "python_path", "fork")
+        return ("builder" in net or "path" in net) and override.path[1] not in own
     return isinstance(net, str) or (isinstance(net, list) and override.path[1] == "layers")
 
 

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from grouphead.formats.yaml_layers import layer_document, read_layers
 from grouphead.spec.base import Name, Origin, Repeated, Spec
 from grouphead.spec.documents import Document, from_python
 from grouphead.spec.files import StrPath, expand_path, read_text
+from grouphead.spec.forks import ForkName, fork_of_environment
 from grouphead.spec.net import NetSpec
 from grouphead.spec.validation import describe, validate
 from grouphead.spec.yaml_text import parse_yaml
@@ -35,23 +36,35 @@ _PROTOTXT_BLOCK = re.compile(
 
 @dataclass(frozen=True)
 class SearchPath:
-    """Where a file's relative paths start, and the folders that hold its Python modules."""
+    """Where a file's relative paths start, and the folders that hold its Python modules.
+
+    What `is_resolved` has all its settings written out, so the environment adds none.
+    """
 
     folder: Path = Path()
     modules: tuple[str, ...] = ()
+    is_resolved: bool = False
 
     def beside(self, file: Path) -> "SearchPath":
         """The search path for `file`, whose own folder comes first."""
-        return SearchPath(file.parent, _unique(str(file.parent.resolve()), *self.modules))
+        modules = _unique(str(file.parent.resolve()), *self.modules)
+        return replace(self, folder=file.parent, modules=modules)
 
     def python_path(self, given: Sequence[str]) -> tuple[str, ...]:
         folders = (os.path.realpath(expand_path(each, self.folder)) for each in given)
         return _unique(*folders, *self.modules)
 
 
+class _NetFile(Spec):
+    path: Name
+    fork: ForkName | None = None
+    python_path: Repeated[Name] = ()
+
+
 class _Builder(Spec):
     builder: Name
     args: dict[str, Any] = Field(default_factory=dict)
+    fork: ForkName | None = None
     python_path: Repeated[Name] = ()
 
 
@@ -64,9 +77,10 @@ def load_net(source: NetSource) -> NetSpec:
 
 def read_net(document: Document, search: SearchPath) -> NetSpec:
     """The net that the value of a job's `net` key describes."""
-    if isinstance(document.value, str):
-        return _from_file(document, search)
-    return _from_values(document, search)
+    net = (_from_file if isinstance(document.value, str) else _from_values)(document, search)
+    if net.fork or search.is_resolved:
+        return net
+    return net.model_copy(update={"fork": fork_of_environment()})
 
 
 def net_document(net: NetSpec) -> Document:
@@ -101,18 +115,26 @@ def _from_file(document: Document, search: SearchPath) -> NetSpec:
         raise content.error(
             'this is a job, where a net was expected; give a file with "layers" at its top', "net"
         )
+    if isinstance(content.value, dict) and "path" in content.value:
+        raise content.error('a net file cannot name another; move "path" to the job', "path")
     return _from_values(content, search)
 
 
 def _from_values(document: Document, search: SearchPath) -> NetSpec:
+    if isinstance(document.value, dict) and "path" in document.value:
+        file = validate(_NetFile, document.with_text("path").value, document.origin)
+        search = replace(search, modules=search.python_path(file.python_path))
+        net = _from_file(Document(file.path, document.origin.at("path")), search)
+        return net.model_copy(update={"fork": file.fork or net.fork})
     if isinstance(document.value, dict) and "builder" in document.value:
-        net = _from_builder(document, search)
+        spec = validate(_Builder, document.value, document.origin)
+        net = _from_builder(spec, document, search)
         # A run keeps the builder's code, of which the net itself shows no trace.
         builder = document.origin.at("builder").model_copy(
             update={"spelling": document.value["builder"]}
         )
         origin = net.origin.with_parts(net.origin.parts | {"builder": builder})
-        return net.model_copy(update={"origin": origin})
+        return net.model_copy(update={"origin": origin, "fork": spec.fork or net.fork})
     return _from_layers(document, search)
 
 
@@ -133,8 +155,7 @@ def _from_layers(document: Document, search: SearchPath) -> NetSpec:
     return net.model_copy(update={"python_path": search.python_path(net.python_path)})
 
 
-def _from_builder(document: Document, search: SearchPath) -> NetSpec:
-    spec = validate(_Builder, document.value, document.origin)
+def _from_builder(spec: _Builder, document: Document, search: SearchPath) -> NetSpec:
     module, _, function = spec.builder.partition(":")
     if not function:
         raise document.error(

@@ -1,6 +1,6 @@
 """Makes protobuf message classes from a compact table, with no compiler and no generated code.
 
-message Blob                      a message; its fields follow, indented
+message Blob                      a message, or more of one; its fields follow, indented
   1 name string = unnamed         number, name, type, and an optional default
   2 data float packed             `repeated`, `packed` or `required` may follow the type
 enum Blob.Kind                    an enum, which follows the message that holds it
@@ -33,10 +33,14 @@ def build_schema(package: str, table: str) -> FileDescriptor:
             case []:
                 pass
             case ["message", name]:
-                current = messages[name] = file.message_type.add(name=name)
+                if name not in messages:
+                    messages[name] = file.message_type.add(name=name)
+                current = messages[name]
             case ["enum", name]:
                 owner, _, short_name = name.rpartition(".")
-                current = (messages[owner] if owner else file).enum_type.add(name=short_name)
+                enums = (messages[owner] if owner else file).enum_type
+                known = [each for each in enums if each.name == short_name]
+                current = known[0] if known else enums.add(name=short_name)
             case [number, name, kind, *rest] if number.isdigit():
                 current.field.append(_field(package, int(number), name, kind, rest))
             case values:

@@ -29,7 +29,7 @@ from grouphead.host.devices import (
     visible_gpus,
     why_no_gpu,
 )
-from grouphead.layers.registry import create_layers
+from grouphead.layers.registry import as_meant, create_layers
 from grouphead.runs import contents
 from grouphead.runs.caffe_log import glog_line
 from grouphead.runs.caffe_snapshots import read_snapshot
@@ -156,7 +156,7 @@ def import_files(
             importing.NET_FILE: importing.net_text(net),
             importing.JOB_FILE: importing.starter_job_text(net, found, workers),
         }
-    create_layers(net.layers)
+    create_layers(as_meant(net.layers, net.fork))
     return _write(expand_path(out), files, overwrite), sizes
 
 

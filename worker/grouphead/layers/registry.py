@@ -3,7 +3,7 @@
 import functools
 import importlib
 import pkgutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 import grouphead.layers
@@ -18,6 +18,11 @@ _Type = TypeVar("_Type", bound=type[LayerType])
 # By the name in lower case, since a net may write a type in any case.
 _REGISTERED: dict[str, type[LayerType]] = {}
 
+Decision = Callable[[LayerSpec, str | None, Sequence[LayerSpec]], LayerSpec]
+"""From a layer as written, the net's fork and the net's layers, to the layer that is meant."""
+
+_DECISIONS: dict[str, Decision] = {}
+
 
 def register(layer_type: _Type) -> _Type:
     """Lets nets use a class, by its name, as a layer's type. Its subclasses are not affected."""
@@ -28,6 +33,25 @@ def register(layer_type: _Type) -> _Type:
             f"since {taken.__module__}.{taken.__name__} has that name; rename one of them"
         )
     return layer_type
+
+
+def decides(name: str) -> Callable[[Decision], Decision]:
+    """For a type on whose meaning forks disagree. It must leave its own results as they are."""
+
+    def note(decision: Decision) -> Decision:
+        _DECISIONS[name.lower()] = decision
+        return decision
+
+    return note
+
+
+def as_meant(specs: Sequence[LayerSpec], fork: str | None) -> list[LayerSpec]:
+    """The layers with types that have one meaning each. Of a type's faults, the first is raised."""
+    _registered()
+    return [
+        decide(spec, fork, specs) if (decide := _DECISIONS.get(spec.type.lower())) else spec
+        for spec in specs
+    ]
 
 
 @functools.cache

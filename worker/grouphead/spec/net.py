@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 
 from grouphead.errors import InputError
 from grouphead.spec.base import Lower, Name, Origin, Placed, Repeated, Spec, Upper
+from grouphead.spec.forks import ForkName
 
 PhaseName = Lower[Literal["train", "test"]]
 
@@ -138,6 +139,7 @@ class NetSpec(Placed):
 
     `python_path` lists the folders in which Python layers' modules are sought first.
     `default_filler` fills the weights of layers that name no filler: Caffe's files mean zero.
+    `fork` decides what a type means, where Caffe's forks disagree.
     """
 
     name: str = ""
@@ -146,3 +148,4 @@ class NetSpec(Placed):
     force_backward: bool = False
     default_filler: Lower[Literal["xavier", "constant"]] = "xavier"
     python_path: Repeated[str] = ()
+    fork: ForkName | None = None

@@ -1,7 +1,6 @@
 """A user's traced layer as the compiler sees it: a layer type like any other."""
 
 import copy
-import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Self
@@ -11,7 +10,6 @@ from pydantic import InstanceOf
 from grouphead.errors import InputError
 from grouphead.ir import ops
 from grouphead.ir.shapes import Shape
-from grouphead.ir.tensors import Tensor
 from grouphead.layers.base import (
     ANY_NUMBER,
     SUM,
@@ -28,9 +26,6 @@ from grouphead.traced.layer import TracedLayer
 from grouphead.traced.samples import SampleUse, find_sample_use
 from grouphead.traced.tracer import Tracer, TracingError
 from grouphead.user_code.loading import import_user_object
-
-_DRAW_SHIFT = 48
-"""A layer's draws are numbered in the bits of its random stream that no layer's name sets."""
 
 
 class Traced(LayerType):
@@ -82,24 +77,7 @@ class Traced(LayerType):
         return self.use is not None and self.use.is_random
 
     def forward(self, io: Operands) -> Ops:
-        program = self.tracer.trace([bottom.shape for bottom in io.bottom])
-        ours = (*program.bottoms, *program.parameters, *program.tops)
-        theirs = (*io.bottom, *io.param, *io.top)
-        places = {x.storage: y.storage for x, y in zip(ours, theirs, strict=True)}
-        draws = itertools.count()
-
-        def placed(tensor: Tensor) -> Tensor:
-            if (own := tensor.storage) not in places:
-                name, detached = f"{own.name} {len(places)}", own in program.detached
-                places[own] = io.scratch(name, own.shape, detached=detached).storage
-            return replace(tensor, storage=places[own])
-
-        for op in program.ops:
-            if isinstance(op, ops.Uniform):
-                stream = io.random_stream | next(draws) << _DRAW_SHIFT
-                yield replace(io, random_stream=stream).draw_uniform(placed(op.out))
-            else:
-                yield op.with_tensors(placed)
+        return self.tracer.trace([bottom.shape for bottom in io.bottom]).ops_on(io)
 
 
 def as_traced(

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from grouphead.ir.derivatives.reverse import needed_for
 from grouphead.ir.forms import take_apart
 from grouphead.ir.shapes import Shape
 from grouphead.ir.tensors import Storage, Tensor
+from grouphead.layers.base import Operands, Ops
 from grouphead.spec.net import LayerSpec, Phase
 from grouphead.traced import purity
 from grouphead.traced.arrays import (
@@ -27,9 +29,13 @@ from grouphead.traced.arrays import (
     record,
 )
 from grouphead.traced.layer import TracedContext, TracedLayer
+from grouphead.traced.namespace import XP
 from grouphead.user_code.loading import last_place, message_of, user_traceback
 
 _Result = TypeVar("_Result")
+
+_DRAW_SHIFT = 48
+"""A layer's draws are numbered in the bits of its random stream that no layer's name sets."""
 
 
 class TracingError(LayerError, InputError):
@@ -49,6 +55,45 @@ class TracedProgram:
     tops: Sequence[Tensor]
     ops: Sequence[ops.Op]
     detached: frozenset[Storage]
+
+    def ops_on(self, io: Operands) -> Ops:
+        ours = (*self.bottoms, *self.parameters, *self.tops)
+        theirs = (*io.bottom, *io.param, *io.top)
+        places = {x.storage: y.storage for x, y in zip(ours, theirs, strict=True)}
+        draws = itertools.count()
+
+        def placed(tensor: Tensor) -> Tensor:
+            if (own := tensor.storage) not in places:
+                name, detached = f"{own.name} {len(places)}", own in self.detached
+                places[own] = io.scratch(name, own.shape, detached=detached).storage
+            return replace(tensor, storage=places[own])
+
+        for op in self.ops:
+            if isinstance(op, ops.Uniform):
+                stream = io.random_stream | next(draws) << _DRAW_SHIFT
+                yield replace(io, random_stream=stream).draw_uniform(placed(op.out))
+            else:
+                yield op.with_tensors(placed)
+
+
+def trace_function(
+    function: Callable[[Any, Sequence[Array], Sequence[Array]], Sequence[Any]],
+    bottom_shapes: Sequence[Shape],
+    parameter_shapes: Sequence[Shape],
+) -> TracedProgram:
+    """For a built-in layer, whose function from `xp`, bottoms and parameters needs no checks."""
+    bottoms = [Tensor.new("bottom", shape) for shape in bottom_shapes]
+    parameters = [Tensor.new("parameter", shape) for shape in parameter_shapes]
+    tops: list[Tensor] = []
+    outer = active_trace.set(trace := Trace())
+    try:
+        arrays = ([Array(each, each.shape) for each in kind] for kind in (bottoms, parameters))
+        for each in function(XP, *arrays):
+            tops.append(_as_top(asarray(each), tops))
+    finally:
+        active_trace.reset(outer)
+    needed = needed_for(trace.ops, {top.storage for top in tops})
+    return TracedProgram(bottoms, parameters, tops, needed, frozenset(trace.detached))
 
 
 class Tracer:

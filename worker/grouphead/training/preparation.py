@@ -14,7 +14,7 @@ from grouphead.errors import InputError
 from grouphead.formats.caffe.layer_types import DATA_LAYER_TYPES
 from grouphead.formats.weights import read_weights
 from grouphead.ir.shapes import Shape
-from grouphead.layers.registry import create_layers
+from grouphead.layers.registry import as_meant, create_layers
 from grouphead.runtime.input.sources import NetData, infer_with_data
 from grouphead.spec.job import JobSpec
 from grouphead.spec.net import LayerSpec, NetSpec, Phase
@@ -98,7 +98,7 @@ def preflight(job: JobSpec) -> None:
     for phase, index in net_roles(job):
         spec = getattr(job.data, str(phase))
         prepared = None if spec and runs_user_code(spec) else prepare(job, phase, index)
-        _check_layers_alone(job.layers_in(phase, index))
+        _check_layers_alone(as_meant(job.layers_in(phase, index), job.net.fork))
         graphs[phase, index] = None if prepared is None else prepared.graph
         if prepared is None:
             continue

@@ -25,6 +25,7 @@ from grouphead.errors import InputError
 from grouphead.formats.onnx import messages as onnx_messages
 from grouphead.ir.shapes import Shape
 from grouphead.ir.wiring import Value
+from grouphead.layers.forks.formula import Formula
 from grouphead.layers.registry import find_type
 
 CONVERTERS: Mapping[str, Converter] = {
@@ -84,10 +85,13 @@ def _model(frozen: FrozenNet, kinds: Mapping[Node, str], axes: Mapping[_Axis, _G
     if frozen.classes:
         model.metadata_props.add(key="classes", value=json.dumps(list(frozen.classes)))
     lengths = _lengths(frozen, axes)
-    several, smallest = _trial_shapes(frozen, axes) if "Python" in kinds.values() else ([], [])
+    converters = {node: _converter(node, kind) for node, kind in kinds.items()}
+    several, smallest = (
+        _trial_shapes(frozen, axes) if convert_ops in converters.values() else ([], [])
+    )
     names = {value: value.name for value in graph.inputs}
     causes = []
-    for node, kind in kinds.items():
+    for node, converter in converters.items():
         builder = Builder(
             model.graph,
             f"{node.position}:{node.name}",
@@ -100,7 +104,7 @@ def _model(frozen: FrozenNet, kinds: Mapping[Node, str], axes: Mapping[_Axis, _G
             [[each[bottom] for bottom in node.bottoms] for each in smallest],
         )
         try:
-            tops = CONVERTERS.get(kind, _refuse)(node.layer, builder)
+            tops = converter(node.layer, builder)
             names |= zip(node.tops, [tops] if isinstance(tops, str) else tops, strict=False)
         except InexpressibleError as error:
             causes.append((node.name, str(error)))
@@ -110,6 +114,10 @@ def _model(frozen: FrozenNet, kinds: Mapping[Node, str], axes: Mapping[_Axis, _G
     _declare(model.graph, frozen, names, lengths, axes)
     content: bytes = model.SerializeToString()
     return content
+
+
+def _converter(node: Node, kind: str) -> Converter:
+    return CONVERTERS.get(kind, convert_ops if isinstance(node.layer, Formula) else _refuse)
 
 
 def _refuse(layer: Any, _: Builder) -> str:

@@ -13,8 +13,8 @@ from typing import Any
 from grouphead.compiler.graph import SOURCE_LAYER
 from grouphead.diagnostics.trials import unmade_blobs, with_layers, with_options
 from grouphead.diagnostics.verify.traces import Call, Sketch
-from grouphead.layers.external import Input, Python
-from grouphead.layers.registry import create_layer, find_type
+from grouphead.layers.external import Python
+from grouphead.layers.registry import create_layer
 from grouphead.runtime.blob import Blob, slot_of
 from grouphead.runtime.python.layer import Layer
 from grouphead.runtime.python.runner import find_class, instantiate
@@ -42,7 +42,7 @@ def traced(job: JobSpec, folder: Path) -> JobSpec:
 
 def runs_as_python(spec: LayerSpec, python_path: Sequence[str]) -> bool:
     """A `TracedLayer` has no calls to watch. Like a built-in layer, it shows in the updates."""
-    if find_type(spec) is not Python:
+    if spec.type.lower() != "python":
         return False
     return as_traced(create_layer(spec), spec, Phase.TRAIN, python_path) is None
 
@@ -116,7 +116,7 @@ def _with_data_taps(layers: Sequence[LayerSpec]) -> Iterator[LayerSpec]:
     yield from _tap(unmade_blobs(layers))
     for spec in layers:
         yield spec
-        if find_type(spec) is Input:
+        if spec.type.lower() == "input":
             yield from _tap([name for name in spec.top if name in read])
 
 

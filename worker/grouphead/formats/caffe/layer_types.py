@@ -3,11 +3,12 @@
 from collections.abc import Iterable
 
 from grouphead.errors import suggest
+from grouphead.formats.caffe import forks
 
 # Layers that make their tops from nothing.
 DATA_LAYER_TYPES = frozenset(
     ("data", "dummydata", "hdf5data", "imagedata", "input", "memorydata", "parameter", "windowdata")
-)
+) | {name.lower() for name in forks.DATA_TYPES}
 
 # Layers that have no top.
 SINK_LAYER_TYPES = frozenset(("hdf5output", "silence"))
@@ -71,6 +72,7 @@ _MESSAGES = {
     "Threshold": "threshold",
     "Tile": "tile",
     "WindowData": "window_data transform",
+    **forks.MESSAGES,
 }
 _MESSAGES_BY_LOWER_CASE = {name.lower(): fields for name, fields in _MESSAGES.items()}
 

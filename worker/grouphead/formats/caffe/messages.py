@@ -5,10 +5,11 @@ from typing import Any
 
 from google.protobuf.internal.enum_type_wrapper import EnumTypeWrapper
 
+from grouphead.formats.caffe import forks
 from grouphead.formats.protobuf_schema import build_schema, message_class
 
 DESCRIPTOR = build_schema(
-    "caffe", files(__package__).joinpath("caffe.schema").read_text(encoding="utf-8")
+    "caffe", files(__package__).joinpath("caffe.schema").read_text(encoding="utf-8") + forks.SCHEMA
 )
 
 _ENUMS = DESCRIPTOR.enum_types_by_name

@@ -9,6 +9,7 @@ from grouphead.formats.caffe.layer_types import option_messages, type_from_v1, v
 from grouphead.formats.caffe.prototxt import Parsed, plain_fields
 from grouphead.formats.protobuf_schema import is_repeated
 from grouphead.spec.base import Origin
+from grouphead.spec.forks import fork_of_environment
 from grouphead.spec.net import LAYER_KEYS, LayerSpec, NetSpec, check_layer_count
 from grouphead.spec.validation import validate
 
@@ -193,6 +194,7 @@ def net_from_message(parsed: Parsed, python_path: Sequence[str]) -> NetSpec:
         "force_backward": message.force_backward,
         "default_filler": "constant",
         "python_path": python_path,
+        "fork": fork_of_environment(),
         "origin": origin.without("layer"),
     }
     return validate(NetSpec, settings, origin)

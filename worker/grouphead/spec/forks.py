@@ -1,0 +1,40 @@
+"""The forks of Caffe that a net can say it was written for."""
+
+import os
+from typing import Literal, get_args
+
+from grouphead.errors import InputError, suggest
+from grouphead.spec.base import Lower
+
+FORK_VARIABLE = "GROUPHEAD_CAFFE_FORK"
+
+ForkName = Lower[
+    Literal[
+        "bvlc",
+        "caffe-face",
+        "deeplab",
+        "enet",
+        "faster-rcnn",
+        "hed",
+        "nvcaffe",
+        "pspnet",
+        "r-fcn",
+        "segnet",
+        "senet",
+        "shufflenet",
+        "sphereface",
+        "ssd",
+    ]
+]
+
+
+def fork_of_environment() -> str | None:
+    """It is read with a net's file. The net then carries it, to workers and into output folders."""
+    name, known = os.environ.get(FORK_VARIABLE, "").strip().lower(), get_args(get_args(ForkName)[0])
+    if name and name not in known:
+        raise InputError(f'{FORK_VARIABLE} names an unknown fork, "{name}"; {suggest(name, known)}')
+    return name or None
+
+
+def how_to_set(*forks: str) -> str:
+    return f"set net.fork, or {FORK_VARIABLE}, to {' or '.join(forks)}"
