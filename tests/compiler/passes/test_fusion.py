@@ -46,7 +46,7 @@ def trips(stages):
     """How many whole activations the maps and sums read or write."""
     count = 0
     for op in all_ops(stages):
-        if isinstance(op, ops.Map | ops.Reduce | ops.FusedLoop):
+        if isinstance(op, ops.Map | ops.Reduce | ops.Loop):
             count += len({tensor.storage for _, tensor in op.operands() if tensor.size == SIZE})
     return count
 
