@@ -8,8 +8,9 @@ from benchmarks.traced_layers import CASES, step
 from grouphead.backends.selection import open_backend
 from grouphead.ir import ops
 from tests.backends.bound import bound_ops
+from tests.backends.cuda.test_nvrtc import compile_and_check, recorded_launches
 from tests.nets import assert_close, inputs, layer, python, random
-from tests.traced.harness import layer_of
+from tests.traced.harness import layer_of, net_of
 
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 
@@ -87,3 +88,17 @@ def test_in_bfloat16_it_stays_near_float32(cuda_device):
         results.append((net.forward(x=x)["last"], net.backward(last=dy)["x"]))
     for want, got in zip(*results, strict=True):
         assert_close(got, want, 0.02)
+
+
+@pytest.mark.nvidia
+def test_its_kernels_compile_with_nvrtc_and_stay_in_registers():
+    with recorded_launches() as launches:
+        backend = open_backend("cuda")
+        with backend.activate():
+            for case in CASES:
+                step(case.build(backend, traced=True))
+        # The longest formula of all the functions, and a maximum that is not along rows.
+        longest = layer_of(lambda xp, x: xp.max(xp.atan2(x, x[:, ::-1]), axis=0))
+        net = net_of(longest, (5, 7, 3), device="cuda")
+        net.backward(y0=net.forward()["y0"])
+    assert len(compile_and_check(launches, "sm_80")) > 8

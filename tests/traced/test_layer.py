@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import json
 import math
 import random as python_random
 
@@ -119,6 +120,26 @@ def test_new_shapes_need_no_new_trace_unless_the_code_takes_another_path():
         assert_like_numpy(function, random(2, 4, side, 2), net=net)
         counts.append(traced.count(grouphead.TracedLayer.xp))
     assert counts[1] == counts[4] < counts[5]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda xp, n: np.arange(n) * np.sqrt(n) + math.log(n) + np.prod((n, 2)),
+        lambda xp, n: len(json.dumps(n * 4)) + n.bit_length() + {3: 1, 4: 2}.get(n, 0),
+        lambda xp, n: sum(range(n)) + len([0] * n) + int(f"{n}") + n**-0.5 + round(n / 2),
+        lambda xp, n: (
+            xp.arange(n)[::-1] + xp.linspace(0, 1, n) + xp.eye(n)[n // 2] + xp.full((), n)
+        ),
+    ],
+)
+def test_a_length_is_an_integer_to_any_code_as_shapes_change(use):
+    def function(xp, x):
+        return x * use(xp, x.shape[1])
+
+    net = net_of(layer_of(function), (2, 2))
+    for length in (2, 3, 4, 5):
+        assert_like_numpy(function, random(2, length), net=net)
 
 
 class KeepPositive(grouphead.Layer):
