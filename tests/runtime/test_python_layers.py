@@ -191,7 +191,8 @@ def test_tops_change_shape_in_forward_down_to_no_rows(keep, device):
 
 
 @pytest.mark.slow
-def test_memory_stays_bounded_when_every_pass_has_a_new_shape():
+def test_memory_stays_bounded_when_every_pass_has_a_new_shape(monkeypatch):
+    monkeypatch.setattr("grouphead.runtime.shape_cache._MOST_BYTES", 4 << 20)
     layers = [
         inputs(x=(1, 64)),
         python("gain", Gain),
