@@ -56,7 +56,7 @@ class Script:
 
     def look(self, net, prefix=""):
         for name, blob in net.blobs.items():
-            if not is_split(name) and name != "(automatic)":
+            if not is_split(name):
                 self.see(f"{prefix}{name}.data", blob.data)
                 self.see(f"{prefix}{name}.diff", blob.diff)
         for name, blobs in net.params.items():
@@ -86,10 +86,15 @@ class Script:
 
     def share_early(self, net):
         """See `limits.SHARED_FROM_THE_START`."""
-        for index, layer in enumerate(net.layers if self.is_bvlc else ()):
-            if layer.type in ("Split", "Flatten"):
+        kinds = [layer.type for layer in net.layers] if self.is_bvlc else []
+        for index, kind in enumerate(kinds):
+            is_single = len(net._bottom_ids(index)) == len(net._top_ids(index))
+            if kind in ("Split", "Flatten", "Reshape") or (
+                kind in ("Concat", "Slice") and is_single
+            ):
                 net._forward(index, index)
-            if layer.type == "Flatten":
+        for index in reversed(range(len(kinds))):
+            if kinds[index] == "Flatten":
                 net._backward(index, index)
 
     def finish_splits(self, first, last):
@@ -106,7 +111,8 @@ class Script:
 
     def see_result(self, arrays):
         for name, values in sorted(arrays.items()):
-            self.see(f"returned {name}", values)
+            if not is_split(name):
+                self.see(f"returned {name}", values)
 
     # The calls.
 
@@ -125,8 +131,7 @@ class Script:
         given = {}
         for name in self.net.inputs if seed is not None else ():
             given[name] = self.values_for(name, self.net.blobs[name].data.shape, seed)
-        arrays = self.net.forward(start=start, end=end, **given)
-        self.see_result({name: arrays[name] for name in arrays if name != "(automatic)"})
+        self.see_result(self.net.forward(start=start, end=end, **given))
 
     def loss(self):
         self.see("loss", self.net._forward(0, len(self.net.layers) - 1))
@@ -135,7 +140,8 @@ class Script:
         outputs = {name: self.net.blobs[name].diff for name in self.net.outputs}
         given = {}
         if seed is not None and all(diff.ndim for diff in outputs.values()):
-            given = {name: noise(diff.shape, name, seed) for name, diff in outputs.items()}
+            for name, diff in outputs.items():
+                given[name] = diff if is_split(name) else noise(diff.shape, name, seed)
         arrays = self.net.backward(start=start, end=end, **given)
         self.finish_splits(self.position(end, 0), self.position(start, -1))
         if end is None:

@@ -13,8 +13,71 @@ holds as backward begins is not looked at."""
 RANDOM_DRAWS = """The generators differ, so the script sets all weights, and Dropout drops none."""
 
 
+NOT_IN_PLACE = ("AbsVal", "BNLL", "Log", "MVN", "Power")
+"""In place, Caffe refuses these, or overwrites what their gradient needs. Ours is the true one."""
+
+HINGE_LOSS = (
+    """Caffe's HingeLoss keeps its working values in its bottom's diff, so no net has one."""
+)
+
+
 def backward_before_forward(program):
     """Caffe would use whatever its layers' buffers hold. Grouphead asks for a forward pass."""
+    return _goes_back_unready(program, spent=set())
+
+
+def scale_leaves_scratch(program):
+    """Caffe's Scale works in its bottom's diff, and leaves that there unless it propagates down.
+
+    In place, it works in its copy of the input, which spoils a second backward pass. With one
+    sample, it assigns its weight's diff, where it should add to it.
+    """
+    scales = [each for each in _layers(program, "Scale") if len(each["bottom"]) == 1]
+    in_place = {each["name"] for each in scales if each["top"] == each["bottom"]}
+    return (
+        any(each.get("propagate_down") != [True] for each in scales if each["name"] not in in_place)
+        or _goes_back_unready(program, spent=in_place)
+        or (bool(scales) and 1 in _batches(program))
+    )
+
+
+def flatten_of_a_view(program):
+    """Caffe's Flatten takes over its bottom's diff, so the gradient misses a Reshape below it."""
+    views = [
+        each["top"]
+        for each in _layers(program, "Reshape", "Concat", "Slice")
+        if len(each["bottom"]) == len(each["top"])
+    ]
+    return any(each["bottom"] in views for each in _layers(program, "Flatten"))
+
+
+def weighted_top_grows(program):
+    """Caffe forgets the loss weight of a top that outgrows its memory. Grouphead keeps it."""
+    return max(_batches(program)) > 2 and any(
+        any(each.get("loss_weight", ()))
+        and "Loss" not in repr(each)
+        and each["type"] != "Reduction"
+        for each in program["net"]["layer"]
+    )
+
+
+AVOIDED = [backward_before_forward, scale_leaves_scratch, flatten_of_a_view, weighted_top_grows]
+
+
+def broken_by(program):
+    return any(rule(program) for rule in AVOIDED)
+
+
+def _layers(program, *kinds):
+    return [layer for layer in program["net"]["layer"] if layer["type"] in kinds]
+
+
+def _batches(program):
+    return {2} | {given["batch"] for name, given in program["calls"] if name == "resize"}
+
+
+def _goes_back_unready(program, spent):
+    """Layers are ready after a forward pass. Those in `spent` are so for one backward pass."""
     names = [layer["name"] for layer in program["net"]["layer"]]
     ready = set()
 
@@ -27,13 +90,8 @@ def backward_before_forward(program):
             ready = set(names) if given["how"] == "forward" else set()
         elif name in ("forward", "loss", "step"):
             ready |= between(start, end)
-        elif name in ("backward", "layer_by_layer") and not between(end, start) <= ready:
-            return True
+        if name in ("backward", "layer_by_layer", "step"):
+            if not between(end, start) <= ready:
+                return True
+            ready -= spent & between(end, start)
     return False
-
-
-AVOIDED = [backward_before_forward]
-
-
-def broken_by(program):
-    return any(rule(program) for rule in AVOIDED)

@@ -5,6 +5,8 @@ Shapes leave out the batch, and come from a short list, so that programs reuse c
 
 import math
 
+from tests.differential.limits import NOT_IN_PLACE
+
 _SAMPLES = [(2, 4, 4), (2, 4, 4), (4,)]
 _WEIGHTS = [1, 1, 0.5, -2]
 _MAPS = [
@@ -106,6 +108,8 @@ class NetMaker:
             self.readers[tops[0]] += bool(weight)
         if rng.random() < 0.08:
             layer["propagate_down"] = [rng.random() < 0.4 and b != "label" for b in bottoms]
+        if kind == "Scale" and params and tops != bottoms:
+            layer["propagate_down"] = [True]  # See `limits.scale_leaves_scratch`.
         if params:
             self.learners.append(name)
             self.describe_params(layer, params, (kind, self.shapes.get(bottoms[0]), repr(fields)))
@@ -127,7 +131,9 @@ class NetMaker:
     def map(self, x):
         kind, fields = self.rng.choice(_MAPS)
         params = {"PReLU": 1, "Bias": 1, "Scale": 1 + bool(fields), "BatchNorm": 3}.get(kind, 0)
-        self.add(kind, [x], [self.shapes[x]], in_place=kind != "AbsVal", params=params, **fields)
+        self.add(
+            kind, [x], [self.shapes[x]], in_place=kind not in NOT_IN_PLACE, params=params, **fields
+        )
 
     def dense(self, x):
         options = {"num_output": 4, "bias_term": self.rng.random() < 0.8}
@@ -194,13 +200,12 @@ class NetMaker:
     def loss(self, x):
         rng, shape = self.rng, self.shapes[x]
         weight = rng.choice(["default", "default", 0, *_WEIGHTS])
-        kind = rng.choice(["Python"] * 3 + ["Softmax", "Euclidean", "Hinge", "Sigmoid", "Sum"])
+        kind = rng.choice(["Python"] * 3 + ["Softmax", "Euclidean", "Softmax", "Sigmoid", "Sum"])
         if kind == "Python":
             weight = 1 if weight == "default" else weight
             self.add_python(rng.choice(_PYTHON_LOSSES), [x], [None], weight=weight)
-        elif kind in ("Softmax", "Hinge") and len(shape) == 1 and shape[0] > 1:
-            name = "SoftmaxWithLoss" if kind == "Softmax" else "HingeLoss"
-            self.add(name, [x, self.label()], [None], weight=weight)
+        elif kind == "Softmax" and len(shape) == 1 and shape[0] > 1:
+            self.add("SoftmaxWithLoss", [x, self.label()], [None], weight=weight)
         elif kind == "Sum":
             options = {"operation": rng.choice(["SUM", "MEAN", "SUMSQ", "ASUM"])}
             weight = rng.choice(_WEIGHTS)

@@ -117,6 +117,7 @@ class CallMaker:
             self.both_passes()
             self.call("edit_held", seed=self.seed())
         elif kind == "twin":
-            self.call(kind, phase=rng.choice(["TRAIN", "TEST"]), how=rng.choice(["share", "copy"]))
+            how = rng.choice(["share", "copy"]) if self.learners else "share"
+            self.call(kind, phase=rng.choice(["TRAIN", "TEST"]), how=how)
         else:
             self.call(kind)

@@ -246,7 +246,6 @@ def test_a_script_sees_caffes_log_unless_it_quietens_glog(level, is_shown):
     [
         (lambda s: s.net.set_input_arrays(X, Y), "no MemoryData layer"),
         (lambda s: s.net.share_with(s.test_nets[0]), "must own the weights"),
-        (lambda s: s.test_nets[0].backward(), "computes no gradients"),
         (lambda s: (s.net.after_backward(print), s.step(1)), "use add_callback"),
         (lambda s: setattr(s.param, "base_lr", -1), "from 0 up"),
         (lambda s: setattr(s.param, "max_iter", 9), "only base_lr can change"),

@@ -19,10 +19,14 @@ class LayerGradients:
 
 @dataclass(frozen=True)
 class GradientPlan:
-    """`writers` gives, from last to first, the positions of the layers that write each diff."""
+    """`writers` gives, from last to first, the positions of the layers that write each diff.
+
+    Under Caffe's rules, the diffs of the `summed` values are sums of their readers' own.
+    """
 
     layers: Mapping[Node, LayerGradients] = field(default_factory=dict)
     writers: Mapping[Value, list[int]] = field(default_factory=dict)
+    summed: frozenset[Value] = frozenset()
 
 
 def plan_gradients(graph: Graph, table: ParameterTable) -> GradientPlan:

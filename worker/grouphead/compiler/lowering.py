@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any, Literal
 
+from grouphead.compiler.caffe_blobs import reads_of, rectifier_slope
 from grouphead.compiler.gradients import GradientPlan, LayerGradients
 from grouphead.compiler.graph import Node
 from grouphead.compiler.parameters import ParameterTable, ParameterUse
@@ -16,7 +17,7 @@ from grouphead.ir.forms import recomputed
 from grouphead.ir.ops import Map, Op
 from grouphead.ir.shapes import Shape, describe
 from grouphead.ir.symbols import tape_of
-from grouphead.ir.tensors import Tensor
+from grouphead.ir.tensors import Storage, Tensor
 from grouphead.ir.wiring import Value
 from grouphead.layers.base import Operands
 
@@ -30,6 +31,7 @@ class LoweringContext:
     """All that is settled about a net whatever its shapes.
 
     With `defers_statistics`, updates to running statistics gather in their diffs for the solver.
+    Only a net under Caffe's rules has `in_place`, the bottom whose memory each such top is.
     Layers whose `code_of` is in `plain` never see symbols. A replay lowers each of them again.
     """
 
@@ -37,6 +39,7 @@ class LoweringContext:
     gradients: GradientPlan
     visible: frozenset[Value]
     defers_statistics: bool
+    in_place: Mapping[Value, Value] | None = None
     plain: frozenset[Hashable] = frozenset()
 
 
@@ -61,10 +64,13 @@ def lower(nodes: Sequence[Node], incoming: Mapping[Value, Shape], plan: Lowering
         tensor.storage: ref
         for ref, tensor in lowering.tensors.items()
         if isinstance(ref.blob, ParameterUse) or ref.blob in plan.visible
+        if ref not in lowering.copies
     }
     tops = {top: lowering.shapes[top] for n in nodes for top in n.tops if top in plan.visible}
     tops |= {node.state: lowering.shapes[node.state] for node in nodes if node.state}
-    return Program(tuple(forward), tuple(backward), blob_refs, tops)
+    editable = (storage for storage, ref in blob_refs.items() if ref.part == "data")
+    volatile = frozenset(editable if plan.in_place is not None else ())
+    return Program(tuple(forward), tuple(backward), blob_refs, tops, volatile=volatile)
 
 
 class _Lowering:
@@ -72,6 +78,13 @@ class _Lowering:
         self.shapes = dict(incoming)
         self.tensors: dict[BlobRef, Tensor] = {}
         self._plan = plan
+        # The layer takes these for a bottom's data and a top's diff, which it overwrites in place.
+        self.copies = {
+            ref
+            for top, bottom in (plan.in_place or {}).items()
+            if bottom in incoming
+            for ref in (BlobRef(bottom, "data"), BlobRef(top, "diff"))
+        }
         self.tape = tape_of(tuple(incoming.values()))
 
     def operands(self, node: Node) -> Operands:
@@ -117,7 +130,36 @@ class _Lowering:
             )
         else:
             forward, backward = _both_passes(node, io, diffs)
-        return self._finish_forward(node, io, forward), (*before, *backward, *after)
+        passes = self._finish_forward(node, io, forward), (*before, *backward, *after)
+        return passes if self._plan.in_place is None else self._as_in_caffe(node, io, *passes)
+
+    def _as_in_caffe(
+        self, node: Node, io: Operands, forward: tuple[Op, ...], backward: tuple[Op, ...]
+    ) -> _Passes:
+        """Backward reads a blob itself where Caffe's does, and else a copy that forward makes."""
+        reads, in_place = reads_of(node), self._plan.in_place or {}
+        overwritten = {top: in_place[top] for top in node.tops if top in in_place}
+        first = io.top[:1] if overwritten else io.bottom[:1]
+        if backward and first and io.top and (slope := rectifier_slope(node, first[0], io.top[0])):
+            dx, dy = self._tensor(node.bottoms[0], "diff"), self._tensor(node.tops[0], "diff")
+            backward, reads = (Map(dx, dy * slope),), replace(reads, top=True)
+        intact = {*io.bottom[reads.bottoms], *io.top[: reads.top]}
+        for top, bottom in overwritten.items():
+            intact.add(copy := self._tensor(bottom, "data"))
+            forward = (Map(copy, self._tensor(top, "data")), *forward)
+            if backward:
+                backward = (Map(self._tensor(top, "diff"), self._tensor(bottom, "diff")), *backward)
+        read = {tensor.storage for op in backward for tensor in op.reads()}
+        copies: dict[Storage, Tensor] = {}
+        for tensor in dict.fromkeys([*io.bottom, *io.top]):
+            if tensor.storage in read and tensor not in intact:
+                copies[tensor.storage] = Tensor.new(f"copy of {tensor.storage.name}", tensor.shape)
+                forward = (*forward, Map(copies[tensor.storage], tensor))
+
+        def moved(tensor: Tensor) -> Tensor:
+            return replace(tensor, storage=copies.get(tensor.storage, tensor).storage)
+
+        return forward, tuple(op.with_tensors(moved) for op in backward)
 
     def _enter(self, node: Node) -> bool:
         """Says whose code is about to run, and gives whether that must see plain lengths."""

@@ -76,13 +76,17 @@ def _numbered(place: int, dtype: Dtype) -> Storage:
 
 @dataclass(frozen=True)
 class Program:
-    """Storages that are not in `blob_refs` or `constants`, nor the random key's, are its own."""
+    """Storages that are not in `blob_refs` or `constants`, nor the random key's, are its own.
+
+    User code may change the `volatile` ones between forward and backward.
+    """
 
     forward: tuple[LayerOps, ...]
     backward: tuple[LayerOps, ...]
     blob_refs: Mapping[Storage, BlobRef]
     top_shapes: Mapping[Value, Shape]
     constants: Mapping[Storage, Recipe] = field(default_factory=dict)
+    volatile: frozenset[Storage] = frozenset()
 
     def own_storages(self) -> list[Storage]:
         """In the order of their first use."""
@@ -171,6 +175,10 @@ class Listing:
 
     def changes(self, tensors: Iterable[Tensor], after: int, until: int) -> bool:
         """Whether an op past `after`, and up to `until` itself, writes to one of the tensors."""
+        if self._program.volatile and after < self.backward_start <= until:
+            tensors = list(tensors)
+            if any(tensor.storage in self._program.volatile for tensor in tensors):
+                return True
         writers = (self._writers[self.memory_of(tensor)] for tensor in tensors)
         return any(bisect_right(each, after) < bisect_right(each, until) for each in writers)
 

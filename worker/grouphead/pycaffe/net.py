@@ -28,6 +28,10 @@ LayerCallback = Callable[[int], object]
 Arrays = dict[str, NDArray[Any]]
 
 
+class _EngineNet(engine.Net):
+    _as_caffe = True
+
+
 class Net:
     """`Net(file, phase, level=0, stages=None, weights=None)`, or `Net(file, weights, phase)`.
 
@@ -44,7 +48,7 @@ class Net:
     ) -> None:
         if isinstance(phase, str | os.PathLike) and phase not in ("train", "test"):
             weights, phase, level = phase, level, None
-        net = engine.Net(
+        net = _EngineNet(
             network_file,
             device=defaults.device_name(),
             phase=phase,
@@ -110,9 +114,7 @@ class Net:
         _require_all(output_diffs, self.outputs, "outputs")
         for name, values in output_diffs.items():
             _assign(self.blobs[name].diff, values, name)
-        # A pass starts by setting each loss's diff to its weight, unless it is handed another.
-        losses = [name for name in output_diffs if self.blob_loss_weights[name]]
-        self._run_backward(span, {name: self.blobs[name].diff.copy() for name in losses})
+        self._run_backward(span)
         return {name: self.blobs[name].diff for name in wanted}
 
     def forward_all(self, blobs: Sequence[str] | None = None, **inputs: ArrayLike) -> Arrays:
@@ -194,11 +196,11 @@ class Net:
         span = self._span(start, end)
         self._run_forward(span)
         with engine.entered(self._net) as executor:
-            losses = {v: weight for v, weight in executor.losses.items() if v.producer in span}
-            return float(sum(w * executor.slots[v].data.read().sum() for v, w in losses.items()))
+            losses = [slot for value, slot in executor.loss_slots.items() if value.producer in span]
+            return float(sum(slot.data.read() @ slot.diff.read() for slot in losses))
 
     def _backward(self, start: int, end: int) -> None:
-        self._run_backward(self._span(end, start), {})
+        self._run_backward(self._span(end, start))
 
     def _top_ids(self, layer: int) -> list[int]:
         return self._ids(self._graph.nodes[layer].tops)
@@ -213,10 +215,10 @@ class Net:
 
         self._forward_callbacks.run(span, layers)
 
-    def _run_backward(self, span: range, loss_diffs: Arrays) -> None:
+    def _run_backward(self, span: range) -> None:
         def layers(part: range) -> None:
             with engine.entered(self._net):
-                self._passes.backward(part, loss_diffs if part.stop == span.stop else {})
+                self._passes.backward(part, {})
 
         self._backward_callbacks.run(span, layers, reverse=True)
 

@@ -71,6 +71,10 @@ class SolverParameter:
         self._stepper.schedule = self._stepper.schedule.model_copy(update={"base_lr": float(value)})
 
 
+class _EngineSolver(engine.Solver):
+    _as_caffe = True
+
+
 class Solver:
     """Trains on the default device. As in pycaffe, the file's `solver_mode` has no say."""
 
@@ -81,7 +85,7 @@ class Solver:
         message, job = read_solver(filename).message, load_caffe_solver(filename).job
         if message.random_seed < 0:
             job = job.model_copy(update={"seed": defaults.next_seed()})
-        self._solver = engine.Solver(self._with_own_rule(job), device=defaults.device_name())
+        self._solver = _EngineSolver(self._with_own_rule(job), device=defaults.device_name())
         self._stepper = engine.stepper_of(self._solver)
         self._callbacks = _Callbacks(self._solver.net)
         engine.add_hook(self._solver, self._callbacks)

@@ -46,6 +46,8 @@ class Solver:
     It writes no other files. `test_net` is the first of `test_nets`, or None.
     """
 
+    _as_caffe = False
+
     def __init__(
         self, job: StrPath | JobSpec, *, device: str | None = None, keep: Keep = "all"
     ) -> None:
@@ -60,7 +62,7 @@ class Solver:
         self._access = Access(backend)
         self._spec = job.solver
         with self._access():
-            self._replica = Replica(job, backend, keep)
+            self._replica = Replica(job, backend, keep, as_caffe=self._as_caffe)
             self._stepper = Stepper(self._replica, SingleCommunicator())
         self._versions = InPlaceVersions(self._replica.net)
         self._log = CaffeLog(self._replica, _log.info)

@@ -61,12 +61,13 @@ class Blob:
                 f"cannot reshape this blob from {describe(self.shape)} to {describe(parsed)}: "
                 + self._slot.fixed_because
             )
+        self._slot.was_resized |= math.prod(parsed) != self._slot.size
         self._slot.reshape(parsed)
 
     @property
     def data(self) -> NDArray[np.float32]:
         """Always NumPy. On a GPU it is a mirror, copied in either direction only when stale."""
-        return self._slot.data.lend_host().reshape(self._slot.shape)
+        return self._slot.data.lend_host(self._slot.size).reshape(self._slot.shape)
 
     @data.setter
     def data(self, values: ArrayLike) -> None:
@@ -74,7 +75,7 @@ class Blob:
 
     @property
     def diff(self) -> NDArray[np.float32]:
-        return self._slot.diff.lend_host().reshape(self._slot.shape)
+        return self._slot.diff.lend_host(self._slot.size).reshape(self._slot.shape)
 
     @diff.setter
     def diff(self, values: ArrayLike) -> None:
@@ -83,7 +84,7 @@ class Blob:
     @property
     def device_data(self) -> Array:
         """The blob's own memory, with no copy: CuPy on a GPU, and NumPy on a CPU."""
-        return self._slot.data.lend_device().reshape(self._slot.shape)
+        return self._slot.data.lend_device(self._slot.size).reshape(self._slot.shape)
 
     @device_data.setter
     def device_data(self, values: Array) -> None:
@@ -91,7 +92,7 @@ class Blob:
 
     @property
     def device_diff(self) -> Array:
-        return self._slot.diff.lend_device().reshape(self._slot.shape)
+        return self._slot.diff.lend_device(self._slot.size).reshape(self._slot.shape)
 
     @device_diff.setter
     def device_diff(self, values: Array) -> None:

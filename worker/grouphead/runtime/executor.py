@@ -11,19 +11,21 @@ from typing import Self
 import numpy as np
 
 from grouphead.backends.base import Backend
+from grouphead.compiler.caffe_blobs import plan_caffe_gradients
 from grouphead.compiler.gradients import GradientPlan, plan_gradients
 from grouphead.compiler.graph import Graph, Node, with_traced_layers
 from grouphead.compiler.lowering import LoweringContext
-from grouphead.compiler.parameters import ParameterUse, build_table
+from grouphead.compiler.parameters import ParameterTable, ParameterUse, build_table
 from grouphead.compiler.pipeline import Passes
 from grouphead.compiler.segments import Keep, partition
 from grouphead.compiler.shapes import infer
 from grouphead.compiler.weights import Weights, match_weights
 from grouphead.errors import InputError
 from grouphead.ir.ops import PooledMap, UnpooledLoop
-from grouphead.ir.shapes import Shape
+from grouphead.ir.shapes import Shape, describe
 from grouphead.ir.wiring import Value
 from grouphead.layers.base import DeclaredParameter
+from grouphead.runtime.caffe_memory import CaffeMemory, ViewLayer
 from grouphead.runtime.input.data_layers import DataPart, SourcePart, create_part
 from grouphead.runtime.input.sources import NetData, check_labels
 from grouphead.runtime.memory import SyncedMemory, refresh_held
@@ -34,7 +36,7 @@ from grouphead.runtime.shape_cache import ShapeCache
 from grouphead.runtime.slot import Slot
 from grouphead.spec.net import Phase
 
-Part = Segment | PythonLayer | DataPart
+Part = Segment | PythonLayer | DataPart | ViewLayer
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,8 @@ class BuildOptions:
 
     A net `for_solver` has flat parameters, and leaves updates to running statistics to the solver.
     Without `optimize`, the compiler's optional passes are off. With `recompute`, backward computes
-    cheap activations again.
+    cheap activations again. A net `as_caffe` keeps all its blobs, and follows Caffe's rules for
+    them; see `compiler/caffe_blobs.py`.
     """
 
     keep: Keep = "all"
@@ -52,6 +55,7 @@ class BuildOptions:
     for_solver: bool = False
     optimize: bool = True
     recompute: bool = False
+    as_caffe: bool = False
 
     def passes(self, backend: Backend) -> Passes:
         if not self.optimize:
@@ -95,6 +99,9 @@ class Executor:
         self.graph, self.backend, self.settings = graph, backend, settings
         self.losses = graph.losses
         self.slots = {v: Slot.new(backend) for v in partition(graph, settings.keep).visible}
+        self.loss_slots: dict[Value, Slot] = {}
+        """Each loss's data, with a diff that holds its weight until user code changes it."""
+        self._caffe = CaffeMemory(graph, self.slots) if settings.as_caffe else None
         self.python_layers: dict[Node, PythonLayer] = {}
         self.data_layers: dict[Node, DataPart] = {}
         self.built_shapes: dict[Value, Shape] = {}
@@ -104,9 +111,13 @@ class Executor:
             self._fed.append(SourcePart(node, self.slots, backend, data))
         self._random_key = backend.allocate(3, np.uint64)
         table = build_table(graph, self._set_up_layers())
-        self.gradients = plan_gradients(graph, table) if settings.gradients else GradientPlan()
+        self.gradients = self._plan_gradients(table)
+        self._spent_weights = self._find_spent_weights()
         self.flat = FlatParameters(table, backend) if settings.for_solver else None
         self.parameters = Parameters(table, backend, self.flat)
+        if settings.as_caffe and not settings.for_solver:
+            for slot in self.parameters.slots.values():
+                slot.fixed_because = ""
         stored, self.weight_report = match_weights(table, weights or {})
         shared = self.parameters.share_from(share_from.parameters) if share_from else set()
         for entry in table.entries:
@@ -190,13 +201,33 @@ class Executor:
                 progress(part.node.position)
 
     def seed_losses(self) -> None:
-        """Starts a backward pass: each loss's diff is its weight."""
-        for value, weight in self.losses.items():
-            self.slots[value].diff.fill(weight)
+        """Starts a backward pass: puts back the weights that the last one may have overwritten."""
+        for value in self._spent_weights:
+            self.slots[value].diff.fill(self.losses[value])
 
     def backward(self, span: range | None = None, progress: LayerProgress | None = None) -> None:
+        caffe = self._caffe
+        due = caffe.due_sums(span) if caffe else []
         for part in reversed(self._parts if span is None else self._within(span)):
+            if caffe and due and due[-1].producer >= part.nodes[0].position:
+                caffe.add_up(due, part.nodes[0].position)
             part.backward(progress)
+        if caffe and due:
+            caffe.add_up(due, 0)
+
+    def check_resized_parameters(self) -> None:
+        """A script may give a parameter any size, as to save it, but a pass needs the layer's."""
+        for use, slot in self.parameters.slots.items():
+            if slot.was_resized and not use.node.is_python:
+                if slot.size != use.entry.size:
+                    raise use.node.spec.error(
+                        f"parameter {use.index} was reshaped to {describe(slot.shape)}, but the "
+                        f"layer needs {describe(use.shape)}; save the weights, and load them into "
+                        "a net whose layer has that shape"
+                    )
+                slot.was_resized = False
+                for segment in self.segments:
+                    segment.forget_buffers()
 
     def memories(self) -> Iterator[SyncedMemory]:
         """All that user code can reach from outside a layer."""
@@ -206,12 +237,15 @@ class Executor:
 
     def _set_up_layers(self) -> dict[Node, Sequence[DeclaredParameter]]:
         """Gives every blob its first shape, and learns each layer's parameters."""
-        graph, shapes = self.graph, self.built_shapes
+        graph, shapes, caffe = self.graph, self.built_shapes, self._caffe
         declared: dict[Node, Sequence[DeclaredParameter]] = {}
         for node in graph.nodes:
             if node.is_python:
                 path, seed = graph.spec.python_path, self.settings.seed
-                layer = PythonLayer(node, self.slots, self.backend, path, seed)
+                if caffe:
+                    caffe.place_tops(node, None)
+                bottoms = caffe.bottoms(node) if caffe else None
+                layer = PythonLayer(node, self.slots, self.backend, path, seed, bottoms)
                 self.python_layers[node] = layer
                 tops: Sequence[Shape] = [self.slots[top].shape for top in node.tops]
                 declared[node] = [
@@ -221,17 +255,45 @@ class Executor:
                 tops, declared[node] = self._set_up_data(node), ()
             else:
                 tops, declared[node] = infer(node, [shapes[bottom] for bottom in node.bottoms])
+                if caffe:
+                    caffe.place_tops(node, tops)
                 if node.is_data:
                     self._set_up_data(node)
             for top, shape in zip(node.tops, tops, strict=True):
                 shapes[top] = graph.fed.get(top, shape)
                 if top in self.slots:
                     self.slots[top].reshape(shapes[top])
+                if top in self.losses:
+                    self._set_weight(top)
             if node.factor:
                 shapes[node.factor] = ()
                 self.slots[node.factor].set_data(np.ones(()))
         check_labels(graph, shapes, (part.data for part in self.sources))
         return declared
+
+    def _set_weight(self, loss: Value) -> None:
+        slot = self._caffe.loss_slot(loss) if self._caffe else self.slots[loss]
+        self.loss_slots[loss], slot.diff.blank = slot, self.losses[loss]
+        slot.diff.fill(self.losses[loss])
+
+    def _plan_gradients(self, table: ParameterTable) -> GradientPlan:
+        if self._caffe is None:
+            return plan_gradients(self.graph, table) if self.settings.gradients else GradientPlan()
+        gradients = plan_caffe_gradients(self.graph, table, self._caffe.in_place)
+        self._caffe.follow(gradients)
+        return gradients
+
+    def _find_spent_weights(self) -> list[Value]:
+        """The losses whose diffs also serve for gradients. Caffe never restores a weight."""
+
+        def is_spent(loss: Value) -> bool:
+            node = self.graph.nodes[loss.producer]
+            is_in_place = loss.name in node.spec.bottom
+            layer = self.python_layers.get(node)
+            may_write = layer is not None and not layer.instance._as_caffe
+            return is_in_place or may_write or loss in self.gradients.writers
+
+        return [] if self._caffe else [loss for loss in self.losses if is_spent(loss)]
 
     def _set_up_data(self, node: Node) -> Sequence[Shape]:
         self.data_layers[node] = create_part(node, self.slots, self.backend, self.settings.seed)
@@ -245,8 +307,13 @@ class Executor:
 
     def _assemble(self) -> list[Part]:
         cut = partition(self.graph, self.settings.keep)
+        caffe = self._caffe
         plan = LoweringContext(
-            self.parameters.table, self.gradients, cut.visible, self.settings.for_solver
+            self.parameters.table,
+            self.gradients,
+            cut.visible,
+            self.settings.for_solver,
+            caffe.in_place if caffe else None,
         )
         passes = self.settings.passes(self.backend)
         if self.graph.phase == Phase.TRAIN:
@@ -258,11 +325,12 @@ class Executor:
         return [
             self.python_layers.get(nodes[0])
             or self.data_layers.get(nodes[0])
+            or (caffe and caffe.views.get(nodes[0]))
             or Segment(
                 nodes,
                 plan,
                 passes,
-                slots,
+                caffe.seen_by(nodes[0], slots) if caffe else slots,
                 self.backend,
                 self._random_key,
                 self._arena(nodes),

@@ -8,7 +8,7 @@ import itertools
 import random
 import time
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -59,6 +59,7 @@ class SyncedMemory:
     Arrays that were handed out stay valid until then, and `is_held` says whether any is alive.
     `deferred` writes the contents into the buffer, and is called only if someone asks for them.
     A write to `whole`, of which the buffer may be a part, counts as a write to this memory.
+    A new buffer is filled with `blank`. `on_lend` is called before user code gets an array.
     """
 
     last_event: ClassVar[int] = -1
@@ -72,7 +73,9 @@ class SyncedMemory:
         whole: "SyncedMemory | None" = None,
     ) -> None:
         self.backend = backend
-        self.size = size
+        self.size = self._capacity = size
+        self.blank = 0.0
+        self.on_lend: Callable[[SyncedMemory], None] | None = None
         self._copies = HostCopies()
         self.was_lent = False
         self.deferred: Callable[[Array], None] | None = None
@@ -124,12 +127,16 @@ class SyncedMemory:
             self._buffer = self._mirror = self._lease = self._device_lease = None
         self._flush()
         self.size = size
+        if size > self._capacity:
+            self._capacity = size
 
     def buffer(self) -> Array:
         """The device's buffer, which may be longer than `size`, with the host's writes in it."""
         if self._buffer is None:
             with self.backend.activate():
-                self._buffer = self.backend.allocate(max(self.size, 1))
+                self._buffer = self.backend.allocate(max(self._capacity, 1))
+                if self.blank:
+                    self._buffer.fill(self.blank)
         if self.deferred is not None:
             with self.backend.activate():
                 self.deferred(self._buffer)
@@ -150,7 +157,7 @@ class SyncedMemory:
 
     def fill(self, value: float) -> None:
         self.deferred = None
-        if self._buffer is None and value == 0:
+        if self._buffer is None and value == self.blank:
             return
         if (mirror := self._mirror) is not None:
             mirror.values[: self.size] = mirror.shadow[: self.size] = value
@@ -158,14 +165,23 @@ class SyncedMemory:
         self.values().fill(value)
         self._revise()
 
-    def assign(self, other: "SyncedMemory", *, add: bool = False) -> None:
-        """Copies or adds memory of the same size and device."""
+    def assign(self, other: "SyncedMemory", *, add: bool = False, factor: float = 1) -> None:
+        """Copies memory of the same size and device, or adds it, times `factor`."""
         values = self.values()
         if add:
-            values += other.values()
+            values += other.values() if factor == 1 else factor * other.values()
         else:
             values[...] = other.values()
         self._mark_written()
+
+    def assign_sum(self, others: Sequence["SyncedMemory"]) -> None:
+        if len(others) == 1:
+            self.assign(others[0])
+            return
+        self.backend.xp.add(others[0].values(), others[1].values(), out=self.values())
+        self._mark_written()
+        for other in others[2:]:
+            self.assign(other, add=True)
 
     def write(self, values: Array) -> None:
         """Takes the elements of an array on the host or on the device, without making a mirror."""
@@ -186,8 +202,13 @@ class SyncedMemory:
         with self.backend.activate():
             return self.backend.download(self.values())
 
-    def lend_host(self) -> HostArray:
-        """The elements as a flat NumPy array that user code may write to and keep."""
+    def lend_host(self, size: int | None = None) -> HostArray:
+        """The elements as a flat NumPy array that user code may write to and keep.
+
+        A blob that shares this memory may still have an earlier `size`.
+        """
+        if self.on_lend is not None:
+            self.on_lend(self)
         self.was_lent = True
         whole = self._lent_mirror() if self._is_gpu else self.buffer()
         lease = self._leased()
@@ -199,19 +220,22 @@ class SyncedMemory:
             self._note_event()
         else:
             self._revise()
-        return lease[: self.size]
+        return lease[: self.size if size is None else size]
 
-    def lend_device(self) -> Array:
+    def lend_device(self, size: int | None = None) -> Array:
         """The elements as a flat array of the device's own kind, likewise."""
         if not self._is_gpu:
-            return self.lend_host()
+            return self.lend_host(size)
+        if self.on_lend is not None:
+            self.on_lend(self)
         self.was_lent = self._device_was_lent = self._lent_since_hook = True
         buffer, xp = self.buffer(), self.backend.xp
         lease = self._device_leased() or _DeviceLease(buffer)
         self._device_lease = weakref.ref(lease)
         self._mark_written()
         memory = xp.cuda.UnownedMemory(buffer.data.ptr, buffer.nbytes, lease, buffer.data.device_id)
-        return xp.ndarray((self.size,), buffer.dtype, xp.cuda.MemoryPointer(memory, 0))
+        shape = (self.size if size is None else size,)
+        return xp.ndarray(shape, buffer.dtype, xp.cuda.MemoryPointer(memory, 0))
 
     def _begin_hook(self) -> None:
         """Like `_refresh_held`, and forgets the loans that were made before the hook."""
@@ -251,7 +275,7 @@ class SyncedMemory:
 
     def _current_mirror(self) -> _Mirror:
         if self._mirror is None:
-            is_zero = self._buffer is None and self.deferred is None
+            is_zero = self._buffer is None and self.deferred is None and not self.blank
             zeros = np.zeros(self.buffer().size, self.backend.dtype)
             self._mirror = _Mirror(zeros, zeros.copy(), current=zeros.size if is_zero else 0)
         mirror = self._mirror

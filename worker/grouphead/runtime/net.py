@@ -66,6 +66,8 @@ class Net:
     be "tf32" or "bfloat16", and `deterministic` makes every run give the same bits.
     """
 
+    _as_caffe = False
+
     def __init__(
         self,
         spec: NetSource,
@@ -97,7 +99,8 @@ class Net:
         stored, backend = _read(weights), open_backend(device, numerics)
         access = Access(backend)
         with access():
-            executor = Executor(graph, backend, BuildOptions(keep, options.seed), stored)
+            settings = BuildOptions(keep, options.seed, as_caffe=self._as_caffe)
+            executor = Executor(graph, backend, settings, stored)
         if weights is not None:
             executor.weight_report.require_a_match(_place(weights))
         self._adopt(executor, access)

@@ -8,6 +8,7 @@ import numpy as np
 
 from grouphead.errors import InputError, suggest
 from grouphead.ir.shapes import Shape, describe
+from grouphead.ir.wiring import Value
 from grouphead.runtime.executor import Executor
 from grouphead.runtime.slot import Slot
 from grouphead.runtime.versions import InPlaceVersions
@@ -22,6 +23,7 @@ class PartialPasses:
         self._batches: Counter[int] = Counter()
         self._forward_stop: int | None = None
         self._backward_start: int | None = None
+        self._given_losses: set[Value] = set()
 
     def position(self, layer: str) -> int:
         names = [node.name for node in self._graph.nodes]
@@ -71,16 +73,19 @@ class PartialPasses:
         self._count_batches(span)
         self._forward_stop, self._backward_start = span.stop, None
         self._versions.before_forward(span)
+        self._executor.check_resized_parameters()
         self._executor.forward(span)
         self._versions.after_forward(span)
 
     def backward(self, span: range, diffs: Mapping[str, Any]) -> None:
-        if not self._executor.settings.gradients:
+        settings = self._executor.settings
+        if not (settings.gradients or settings.as_caffe):
             raise InputError(
                 "a solver's test net computes no gradients; build a Net of your own, and let it "
                 "share weights with the solver's"
             )
-        if span.stop != self._backward_start:
+        self._executor.check_resized_parameters()
+        if span.stop != self._backward_start and not settings.as_caffe:
             self._begin_backward(span)
         self._backward_start = span.start
         for name, values in diffs.items():
@@ -103,6 +108,9 @@ class PartialPasses:
             if writers[0] >= span.stop and any(position in span for position in writers):
                 executor.slots[value].diff.fill(0)
         executor.seed_losses()
+        while self._given_losses:
+            loss = self._given_losses.pop()
+            executor.slots[loss].diff.fill(executor.losses[loss])
 
     def _set_diff(self, name: str, values: Any) -> None:
         slot, array = self.slot(name), self._as_array(name, values)
@@ -118,6 +126,7 @@ class PartialPasses:
                 f"but the blob is {describe(slot.shape)}"
             )
         slot.diff.write(array)
+        self._given_losses |= {self._graph.named[name]} & self._executor.losses.keys()
 
     def _as_array(self, name: str, values: Any) -> Any:
         backend = self._executor.backend

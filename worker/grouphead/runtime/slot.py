@@ -18,6 +18,7 @@ class Slot:
     """A shape over two memories, which other slots may share.
 
     `fixed_because` says why users may not change the number of elements, if they may not.
+    `was_resized` says that they have. `branches` have its data and shape, and diffs of their own.
 
     On a GPU, convolutions may read the data in a `padded` form. A shard is unpacked straight into
     that, and becomes float32 only if someone else asks for it.
@@ -27,9 +28,15 @@ class Slot:
     data: SyncedMemory
     diff: SyncedMemory
     fixed_because: str = ""
+    size: int = field(init=False)
+    was_resized: bool = field(default=False, init=False)
+    branches: list["Slot"] = field(default_factory=list, init=False)
     _padded: SyncedMemory | None = field(default=None, init=False)
     _shard: "HeldShard | None" = field(default=None, init=False)
     _is_padded: bool = field(default=False, init=False)
+
+    def __post_init__(self) -> None:
+        self.size = math.prod(self.shape)
 
     @classmethod
     def new(cls, backend: Backend, shape: Shape = (0,)) -> Self:
@@ -38,10 +45,17 @@ class Slot:
 
     def reshape(self, shape: Shape) -> None:
         if shape != self.shape:
-            self.shape = shape
-            size = math.prod(shape)
-            self.data.resize(size)
-            self.diff.resize(size)
+            self.shape, self.size = shape, math.prod(shape)
+            self.data.resize(self.size)
+            self.diff.resize(self.size)
+            for branch in self.branches:
+                branch.reshape(shape)
+
+    def branch(self) -> "Slot":
+        self.branches.append(
+            Slot(self.shape, self.data, SyncedMemory(self.data.backend, self.size))
+        )
+        return self.branches[-1]
 
     def set_data(self, values: HostArray) -> None:
         self.reshape(values.shape)

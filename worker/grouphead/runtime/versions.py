@@ -19,7 +19,11 @@ class InPlaceVersions:
         for node in graph.nodes:
             for top in node.tops:
                 by_name.get(top.name, []).append(top)
-        self._chains = [chain for chain in by_name.values() if len(chain) > 1]
+        self._chains = [
+            chain
+            for chain in by_name.values()
+            if len({executor.slots.get(version, version) for version in chain}) > 1
+        ]
 
     def before_forward(self, span: range) -> None:
         for version, following, own, visible in self._earlier_versions():
@@ -59,7 +63,7 @@ class InPlaceVersions:
         slots = self._executor.slots
         for chain in self._chains:
             for version, following in itertools.pairwise(chain):
-                if version in slots and chain[-1] in slots:
+                if version in slots and slots.get(chain[-1]) not in (None, slots[version]):
                     yield version, following, slots[version], slots[chain[-1]]
 
 

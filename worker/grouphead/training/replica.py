@@ -33,14 +33,18 @@ _PIECE_ELEMENTS = 1 << 22
 class Replica:
     """Built and used inside the back end's `activate`. `step` counts the finished steps."""
 
-    def __init__(self, job: JobSpec, backend: Backend, keep: Keep = ()) -> None:
+    def __init__(
+        self, job: JobSpec, backend: Backend, keep: Keep = (), *, as_caffe: bool = False
+    ) -> None:
         self.job, self.backend = job, backend
         backend.set_numerics(Numerics(job.precision, job.deterministic))
         self.step = 0
         self.prepared = [prepare(job, *role, traces=True) for role in net_roles(job)]
         train, weights = self.prepared[0], starting_weights(job)
         kept = "all" if job.solver.debug_info else keep
-        settings = BuildOptions(kept, job.seed, for_solver=True, recompute=job.memory == "low")
+        settings = BuildOptions(
+            kept, job.seed, for_solver=True, recompute=job.memory == "low", as_caffe=as_caffe
+        )
         self.net = Executor(train.graph, backend, settings, weights, data=train.data)
         if job.weights:
             self.net.weight_report.require_a_match(job.origin.locate("weights"))
@@ -92,7 +96,9 @@ class Replica:
 
     def _evaluation(self, index: int, keep: Keep, weights: Weights) -> Evaluation:
         job, test = self.job, self.prepared[1 + index]
-        settings = BuildOptions(_test_keep(test, keep), job.seed, gradients=False)
+        settings = BuildOptions(
+            _test_keep(test, keep), job.seed, gradients=False, as_caffe=self.net.settings.as_caffe
+        )
         graph = test.graph if test.data is None else evaluated_graph(test.graph, job)
         net = Executor(graph, self.backend, settings, weights, self.net, test.data)
         batches = job.solver.test_iter[index] if job.solver.test_iter else 0

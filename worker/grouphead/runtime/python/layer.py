@@ -83,6 +83,9 @@ class Layer:
     shard = _Given[int]("shard")
     num_shards = _Given[int]("num_shards")
 
+    _as_caffe = False
+    """Whether it was written for Caffe, and so gets Caffe's rules where ours differ."""
+
     type = "Python"
     sharded = False
     """Set by a data layer that picks its samples by `step` and `shard`, and so need not run for

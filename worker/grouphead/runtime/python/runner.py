@@ -17,6 +17,7 @@ from grouphead.ir.wiring import Value
 from grouphead.layers.external import Python
 from grouphead.runtime.blob import Blob, blob_over, slot_of
 from grouphead.runtime.memory import HostCopies, SyncedMemory, hook_access, hook_device
+from grouphead.runtime.python.diffs import BottomDiff, Hooks, LayerParameter
 from grouphead.runtime.python.layer import BlobList, Layer, LayerContext, describe_missing_hook
 from grouphead.runtime.segment import LayerProgress
 from grouphead.runtime.slot import Slot
@@ -27,9 +28,9 @@ _SETUP, _FORWARD, _BACKWARD = range(3)
 
 
 class PythonLayer:
-    """The layer sees its bottoms and parameters with private diffs, which start each pass at zero.
+    """The layer sees its bottoms and parameters with private diffs, which the engine passes on.
 
-    The engine adds them to the real ones, so `=` and `+=` are both right in the user's code.
+    If `caffe_bottoms` are given, it sees those very blobs, and all that it writes to them counts.
     """
 
     def __init__(
@@ -39,16 +40,30 @@ class PythonLayer:
         backend: Backend,
         python_path: Sequence[str],
         seed: int,
+        caffe_bottoms: Sequence[Slot] | None = None,
     ) -> None:
         assert isinstance(node.layer, Python)
         self.node, self.nodes = node, (node,)
         self.copies = HostCopies()
         self._is_gpu, self._seed = backend.device.is_gpu, seed
         self._user_code = backend.user_code
-        self._sources = [slots[bottom] for bottom in node.bottoms]
+        self._as_caffe = caffe_bottoms is not None
+        self._sources = list(caffe_bottoms or [slots[bottom] for bottom in node.bottoms])
         self._tops = [slots[top] for top in node.tops]
-        self._bottoms = [self._own_bottom(bottom, slots, backend) for bottom in node.bottoms]
-        self._in_place = [bottom in self._tops for bottom in self._bottoms]
+        self._bottoms = list(map(self._own_bottom, node.bottoms, self._sources))
+        self._stand_ins = [
+            (index, own, source, own in self._tops)
+            for index, (own, source) in enumerate(zip(self._bottoms, self._sources, strict=True))
+            if own is not source
+        ]
+        self._hooks = Hooks()
+        self._bottom_diffs = {
+            own: BottomDiff(self._hooks, is_private=not self._as_caffe)
+            for own in self._bottoms
+            if own not in self._tops
+        }
+        for own, watcher in self._bottom_diffs.items():
+            own.diff.on_lend = watcher
         blobs = {slot: blob_over(slot) for slot in self._bottoms + self._tops}
         self._bottom_blobs = [blobs[slot] for slot in self._bottoms]
         self._top_blobs = [blobs[slot] for slot in self._tops]
@@ -57,9 +72,9 @@ class PythonLayer:
         self._parameter_blobs: list[Blob] | None = None
         # Of several tops, one may get no gradient. In place, it must not inherit its bottom's.
         self._spare_diffs = {
-            top.diff: SyncedMemory(backend, 0)
-            for top in self._tops
-            if top in self._bottoms and len(self._tops) > 1
+            own.diff: SyncedMemory(backend, 0)
+            for _, own, _, in_place in self._stand_ins
+            if in_place and len(self._tops) > 1
         }
         self._wanted: LayerGradients | None = None
         self._weight_is_unchecked = any(weight not in (0, 1) for weight in node.loss_weights)
@@ -80,7 +95,7 @@ class PythonLayer:
         self._run("setup", "reshape")
         self._refuse_hidden_parameters()
         self._own = [self._parameter_slot(blob) for blob in self._context.blobs]
-        self._parameters = [LayerParameter(own) for own in self._own]
+        self._parameters = [LayerParameter(own, self._hooks) for own in self._own]
         self._parameter_blobs = list(self._context.blobs)
 
     @property
@@ -91,8 +106,9 @@ class PythonLayer:
     def connect(self, stored: Sequence[Slot], wanted: LayerGradients | None) -> None:
         """Points the layer's own blobs at the net's parameters."""
         self._wanted = wanted
-        for parameter, slot in zip(self._parameters, stored, strict=True):
-            parameter.connect(slot)
+        for index, (parameter, slot) in enumerate(zip(self._parameters, stored, strict=True)):
+            learns = self._as_caffe or bool(wanted and wanted.param_diffs[index])
+            parameter.connect(slot, learns=learns)
 
     def require_hooks(self) -> None:
         """Finds a missing method without a pass. A job for GPUs may be checked on a CPU."""
@@ -123,20 +139,20 @@ class PythonLayer:
         wanted = self._wanted
         if wanted is None:
             return
-        for slot in self._bottoms:
-            if slot not in self._tops:
+        for slot, watcher in self._bottom_diffs.items():
+            if watcher.is_used and not watcher.is_written_early:
                 slot.diff.fill(0)
         for parameter in self._parameters:
-            parameter.diff.fill(0)
+            parameter.before_backward()
         for diff, spare in self._spare_diffs.items():
             spare.resize(diff.size)
             spare.assign(diff)
         self._seed_generators(_BACKWARD)
-        self._run(self._variant("backward"))
-        for index, source in enumerate(self._sources):
+        self._run(self._variant("backward"), kind="backward")
+        for index, own, source, _ in self._stand_ins:
             if wanted.propagate_down[index]:
                 self._check_size(index)
-                source.diff.assign(self._bottoms[index].diff, add=wanted.adds[index])
+                source.diff.assign(own.diff, add=wanted.adds[index])
         for diff, spare in self._spare_diffs.items():
             diff.assign(spare)
         for parameter, is_wanted in zip(self._parameters, wanted.param_diffs, strict=True):
@@ -169,15 +185,21 @@ class PythonLayer:
         finally:
             hook_device.reset(outer)
 
-    def _run(self, *hooks: str) -> None:
+    def _run(self, *hooks: str, kind: str = "early") -> None:
         for parameter in self._parameters:
             parameter.before_hooks()
+        self._hooks.running = kind
         try:
+            if self._hooks.kept:
+                self._hooks.open_kept()
             with hook_access(self._memories, self.copies) if self._is_gpu else nullcontext():
                 self._call_hooks(hooks)
         finally:
+            self._hooks.running = ""
             for parameter in self._parameters:
                 parameter.after_hooks()
+            if self._hooks.opened:
+                self._hooks.close()
         if self._parameter_blobs is not None and self._context.blobs != self._parameter_blobs:
             raise self.node.spec.error(
                 "parameters can be added or replaced only in setup; move add_blob there, and "
@@ -200,17 +222,18 @@ class PythonLayer:
     def _variant(self, hook: str) -> str:
         return f"{hook}_gpu" if self._is_gpu and hasattr(self.instance, f"{hook}_gpu") else hook
 
-    def _own_bottom(self, bottom: Value, slots: Mapping[Value, Slot], backend: Backend) -> Slot:
+    def _own_bottom(self, bottom: Value, source: Slot) -> Slot:
         """In place, as in Caffe, the bottom is the very blob that the top is."""
-        for top in self.node.tops:
+        for top, slot in zip(self.node.tops, self._tops, strict=True):
             if top.name == bottom.name:
-                return slots[top]
-        source = slots[bottom]
-        private = SyncedMemory(backend, source.data.size)
+                return slot
+        if self._as_caffe:
+            return source
+        private = SyncedMemory(source.data.backend, source.data.size)
         return Slot(source.shape, source.data, private, "it is a bottom; reshape a top instead")
 
     def _take_bottoms(self) -> None:
-        for source, own, in_place in zip(self._sources, self._bottoms, self._in_place, strict=True):
+        for _, own, source, in_place in self._stand_ins:
             own.reshape(source.shape)
             if in_place:
                 own.data.assign(source.data)
@@ -290,34 +313,3 @@ def instantiate(layer_class: type[Layer], context: LayerContext, spec: LayerSpec
     )
     layer_class.__init__(layer, *[spec] * wants_spec)
     return layer
-
-
-class LayerParameter:
-    """Between hooks, `own` shows the net's data and diff, so that scripts can reach them there.
-
-    In a hook it has a private diff. Its data cannot move if the layer has kept an array of it, or
-    has borrowed it from a built-in layer or a net of its own. Such data is copied to and fro.
-    """
-
-    def __init__(self, own: Slot) -> None:
-        self.own, self.stored, self.diff = own, own, own.diff
-        self._fixed = own.data if own.data.is_held or own.fixed_because else None
-        own.fixed_because = "a parameter's size is fixed once the net is built"
-
-    def connect(self, stored: Slot) -> None:
-        self.stored = stored
-        self._show_stored()
-
-    def before_hooks(self) -> None:
-        self.own.diff = self.diff
-        if self._fixed is not None:
-            self._fixed.assign(self.stored.data)
-            self.own.data = self._fixed
-
-    def after_hooks(self) -> None:
-        if self._fixed is not None:
-            self.stored.data.assign(self._fixed)
-        self._show_stored()
-
-    def _show_stored(self) -> None:
-        self.own.data, self.own.diff = self.stored.data, self.stored.diff
