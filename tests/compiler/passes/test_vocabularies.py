@@ -5,6 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from grouphead.backends.base import Numerics
+from grouphead.backends.selection import open_backend
 from grouphead.compiler.pipeline import Passes
 from grouphead.compiler.program import all_ops
 from grouphead.ir import ops
@@ -82,3 +84,11 @@ def test_one_compilation_serves_every_batch_size():
     sequence = [[(samples, 64)] * 2 for samples in (5, 6, 9, 16)]
     passes = replace(IN_BFLOAT16, vocabularies=True)
     assert count_compilations(MODELS["tied"], passes, sequence) == (1, 4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("phase", list(Phase))
+def test_odd_layers_with_biases_agree_to_a_few_roundings_on_a_gpu(cuda_device, phase):
+    net, passes = MODELS["odd twice"], replace(WIDE, bfloat16=True, constants=phase == Phase.TEST)
+    got = results(net, passes, open_backend(cuda_device, Numerics("bfloat16")), phase, draw=ids)
+    assert_same(got, results(net, Passes(), phase=phase, draw=ids), 8 * 2**-8)
