@@ -125,8 +125,8 @@ class Cudnn:
                         self._build,
                         self._bind,
                         finish,
-                    ),
-                    timed=timed,
+                        timed,
+                    )
                 )
             self._untimed.discard(problem)
             if self.plans[problem] and not timed:

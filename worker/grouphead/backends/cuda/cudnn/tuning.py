@@ -43,6 +43,8 @@ class PlanRequest:
     build: Callable[[ConvProblem, str | None], Iterator[ExecutionPlan]]
     bind: Callable[[ExecutionPlan, Sequence[Array], Callable[[], Array]], Launch]
     finish: Finish | None
+    timed: bool = True
+    """If not, the heuristics choose, whatever an earlier timing found."""
 
 
 class _Shortlist:
@@ -78,11 +80,11 @@ class Tuner:
         self._timed = 0
         self._losses_told: set[str] = set()
 
-    def choose(self, request: PlanRequest, *, timed: bool) -> ExecutionPlan | None:
+    def choose(self, request: PlanRequest) -> ExecutionPlan | None:
         """A plan for the problem, or else for the same without its bias and ReLU."""
         problem = request.problem
-        entry, known = self._remembered(request) if timed else (None, None)
-        may_time = timed and not problem.deterministic and self._timed < _MOST_TIMED
+        entry, known = self._remembered(request) if request.timed else (None, None)
+        may_time = request.timed and not problem.deterministic and self._timed < _MOST_TIMED
         self._timed += may_time
         fits = known is not None and known.workspace_bytes <= request.limit
         if entry and known and fits and (not may_time or self._holds(request, entry, known)):
