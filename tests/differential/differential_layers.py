@@ -32,7 +32,7 @@ class Probe(caffe.Layer):
     def backward(self, top, propagate_down, bottom):
         self.script.see(f"{self.label} propagate_down", list(propagate_down))
         self.look("backward", bottom, top)
-        if propagate_down[0] if bottom and "asks" in self.options else True:
+        if not (len(bottom) and "asks" in self.options) or propagate_down[0]:
             self.derive(top, bottom)
 
     def derive(self, top, bottom):
@@ -125,8 +125,6 @@ class Accumulates(Double):
 
 
 class ShapesInForward(Double):
-    """As proposal layers do, it starts with one row, and has its true shape only in forward."""
-
     def prepare(self, bottom, top):
         top[0].reshape(*bottom[0].data.shape)
 
@@ -141,6 +139,32 @@ class ShapesInForward(Double):
 class ShapesLate(ShapesInForward):
     def prepare(self, bottom, top):
         pass
+
+
+class OneRowAtFirst(ShapesInForward):
+    """As a proposal layer does."""
+
+    def prepare(self, bottom, top):
+        top[0].reshape(1, *bottom[0].data.shape[1:])
+
+
+class Constant(Probe):
+    def prepare(self, bottom, top):
+        top[0].reshape(*((2, 2, 4, 4) if "image" in self.options else (2, 4)))
+        top[0].data[...] = np.cos(np.arange(top[0].count)).reshape(top[0].data.shape)
+        self.count = 0
+
+    def reshape(self, bottom, top):
+        pass
+
+    def compute(self, bottom, top):
+        pass
+
+
+class Counter(Constant):
+    def compute(self, bottom, top):
+        self.count += 1
+        top[0].data.flat = np.cos(self.count + np.arange(top[0].count))
 
 
 class Gain(Probe):

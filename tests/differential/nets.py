@@ -23,6 +23,9 @@ _MAPS = [
     ("Power", {"power_param": {"power": 2, "scale": 0.5}}),
     ("Dropout", {"dropout_param": {"dropout_ratio": 0}}),
     ("Softmax", {}),
+    ("MVN", {"mvn_param": {"across_channels": True, "normalize_variance": False}}),
+    ("Log", {"log_param": {"scale": 0.1, "shift": 5}}),
+    ("PReLU", {"prelu_param": {"channel_shared": True}}),
     ("PReLU", {}),
     ("Bias", {}),
     ("Scale", {}),
@@ -53,6 +56,8 @@ class NetMaker:
         self.input("data", rng.choice(_SAMPLES))
         if rng.random() < 0.25:
             self.input("more", rng.choice(_SAMPLES))
+        if rng.random() < 0.12:
+            self.source()
         kinds = {
             self.map: 8,
             self.dense: 4,
@@ -61,13 +66,16 @@ class NetMaker:
             self.join: 3,
             self.cut: 1,
             self.python: 6,
+            self.rare: 2,
         }
         wanted = len(self.layers) + rng.randint(2, 6)
         while len(self.layers) < wanted:
             rng.choices(list(kinds), list(kinds.values()))[0](self.pick())
         for _ in range(rng.choice([0, 1, 1, 1, 2, 2])):
             self.loss(self.pick())
-        if rng.random() < 0.25:
+        if rng.random() < 0.15:
+            self.read_loss()
+        if rng.random() < 0.3:
             self.bystander(self.pick())
         return {"force_backward": rng.random() < 0.35, "layer": self.layers}
 
@@ -86,6 +94,22 @@ class NetMaker:
             self.input("label", ())
             self.layers.insert(0, self.layers.pop())
         return "label"
+
+    def source(self):
+        """Its batch never changes, so Caffe may refuse to join it to an input that has."""
+        shape = self.rng.choice(_SAMPLES)
+        kind = self.rng.choice(["DummyData", "Counter", "Constant"])
+        if kind == "DummyData":
+            options = {"shape": {"dim": [2, *shape]}, "data_filler": {"value": 0.3}}
+            self.add(kind, [], [shape], dummy_data_param=options)
+        else:
+            self.add_python(kind, [], [shape], words=["image"] * (len(shape) > 1))
+
+    def read_loss(self):
+        last = self.layers[-1]
+        if "Loss" in last["type"] and not any(last.get("loss_weight", ())):
+            options = {"scale": 0.5}
+            self.add("Power", last["top"], [None], weight=1, power_param=options)
 
     def add(self, kind, bottoms, shapes, *, in_place=False, params=0, weight=None, **fields):
         """A shape of None is that of a top which no later layer reads."""
@@ -106,7 +130,7 @@ class NetMaker:
         if weight is not None and weight != "default":
             layer["loss_weight"] = [weight] + [0] * (len(tops) - 1)
             self.readers[tops[0]] += bool(weight)
-        if rng.random() < 0.08:
+        if bottoms and rng.random() < 0.08:
             layer["propagate_down"] = [rng.random() < 0.4 and b != "label" for b in bottoms]
         if kind == "Scale" and params and tops != bottoms:
             layer["propagate_down"] = [True]  # See `limits.scale_leaves_scratch`.
@@ -166,11 +190,12 @@ class NetMaker:
         shape = self.shapes[x]
         others = [name for name, own in self.shapes.items() if own == shape]
         pair = [x, self.rng.choice(others)]
-        kind = self.rng.choice(["SUM", "SUM", "PROD", "MAX", "Concat", "Scale", "Python"])
+        kind = self.rng.choice(["SUM", "SUM", "PROD", "MAX", "Concat", "Scale", "Bias", "Python"])
         if kind == "Concat":
             self.add(kind, pair, [(2 * shape[0], *shape[1:])])
-        elif kind == "Scale":
-            self.add(kind, pair, [shape], scale_param={"axis": 0})
+        elif kind in ("Scale", "Bias"):
+            options = {f"{kind.lower()}_param": {"axis": 0}}
+            self.add(kind, pair, [shape], in_place=kind == "Bias" and x != pair[1], **options)
         elif kind == "Python":
             self.add_python("Product", pair, [shape])
         else:
@@ -180,6 +205,33 @@ class NetMaker:
         first, *rest = self.shapes[x]
         if first % 2 == 0:
             self.add("Slice", [x], [(first // 2, *rest)] * 2)
+
+    def rare(self, x):
+        shape = self.shapes[x]
+        kind = self.rng.choice(["Tile", "Reduction", "Crop", "Im2col", "SPP", "Embed", "Late"])
+        if kind == "Tile" and shape[0] <= 4:
+            self.add(kind, [x], [(2 * shape[0], *shape[1:])], tile_param={"tiles": 2})
+        elif kind == "Embed":
+            options = {"num_output": 4, "input_dim": 2}
+            layer = self.add(kind, [self.label()], [(4,)], params=2, embed_param=options)
+            layer.pop("propagate_down", None)
+        elif kind == "Late":
+            self.add_python("OneRowAtFirst", [x], [None], weight="default")
+            self.add("TanH", self.layers[-1]["top"], [None], weight="default")
+            self.add_python("Loss", self.layers[-1]["top"], [None], weight=1)
+        elif shape[1:] != (4, 4):
+            return
+        elif kind == "Reduction":
+            options = {"axis": 2, "operation": self.rng.choice(["MEAN", "SUMSQ", "ASUM"])}
+            self.add(kind, [x], [shape[:1]], reduction_param=options)
+        elif kind == "Crop":
+            like = self.rng.choice([n for n, own in self.shapes.items() if len(own) == 3])
+            self.add(kind, [x, like], [(shape[0], *self.shapes[like][1:])])
+        elif kind == "Im2col":
+            options = {"kernel_size": 2, "stride": 2}
+            self.add(kind, [x], [(4 * shape[0], 2, 2)], convolution_param=options)
+        elif kind == "SPP":
+            self.add(kind, [x], [(5 * shape[0],)], spp_param={"pyramid_height": 2})
 
     def python(self, x):
         kind = self.rng.choice([*_PYTHON_IN_PLACE, "Adds", "ClearsThenAdds", "TwoTops"])
@@ -191,8 +243,8 @@ class NetMaker:
             params=int(kind in _PYTHON_LEARNERS),
         )
 
-    def add_python(self, kind, bottoms, shapes, **fields):
-        words = [word for word in ("looks", "asks") if self.rng.random() < 0.5]
+    def add_python(self, kind, bottoms, shapes, words=(), **fields):
+        words = [*words, *(word for word in ("looks", "asks") if self.rng.random() < 0.5)]
         options = {"module": "differential_layers", "layer": kind}
         layer = self.add("Python", bottoms, shapes, python_param=options, **fields)
         layer["python_param"] = options | {"param_str": " ".join([layer["name"], *words])}
@@ -200,12 +252,17 @@ class NetMaker:
     def loss(self, x):
         rng, shape = self.rng, self.shapes[x]
         weight = rng.choice(["default", "default", 0, *_WEIGHTS])
-        kind = rng.choice(["Python"] * 3 + ["Softmax", "Euclidean", "Softmax", "Sigmoid", "Sum"])
+        kind = rng.choice(
+            ["Python"] * 3 + ["Softmax", "Euclidean", "Contrastive", "Sigmoid", "Sum"]
+        )
         if kind == "Python":
             weight = 1 if weight == "default" else weight
             self.add_python(rng.choice(_PYTHON_LOSSES), [x], [None], weight=weight)
         elif kind == "Softmax" and len(shape) == 1 and shape[0] > 1:
             self.add("SoftmaxWithLoss", [x, self.label()], [None], weight=weight)
+        elif kind == "Contrastive" and len(shape) == 1:
+            other = self.rng.choice([name for name, own in self.shapes.items() if own == shape])
+            self.add("ContrastiveLoss", [x, other, self.label()], [None], weight=weight)
         elif kind == "Sum":
             options = {"operation": rng.choice(["SUM", "MEAN", "SUMSQ", "ASUM"])}
             weight = rng.choice(_WEIGHTS)
@@ -221,9 +278,12 @@ class NetMaker:
                 layer["propagate_down"][1] = False
 
     def bystander(self, x):
-        kind = self.rng.choice(["Silence", "Monitor", "ShapesLate", "Threshold"])
+        kind = self.rng.choice(["Silence", "Monitor", "ShapesLate", "Threshold", "ArgMax"])
         if kind == "Silence":
             self.add(kind, [x], [])
+        elif kind == "ArgMax":
+            options = {"axis": 1, "out_max_val": True}
+            self.add(kind, [x], [None], weight="default", argmax_param=options)
         elif kind == "Threshold":
             self.add(kind, [x], [None], weight="default", threshold_param={"threshold": 0.123})
         else:

@@ -2,13 +2,18 @@
 
 import hashlib
 import itertools
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
 
 from grouphead.comm.base import Communicator, all_gather
 from grouphead.errors import InputError
 from grouphead.ir.wiring import Value
 from grouphead.runtime.executor import Executor
 from grouphead.runtime.slot import Slot
+from grouphead.user_code.attributes import carried_attributes
 
 _STEPS_COMPARED = 3
 """Two workers may draw alike once by chance, from a small data set, but not this many times."""
@@ -78,8 +83,12 @@ class Feed:
     def compare_early_steps(self, communicator: Communicator, is_last: bool) -> None:
         """Called after each step. Stops a job whose workers all train on the same samples."""
         self._steps_seen += 1
-        if not self._digests or (self._steps_seen < _STEPS_COMPARED and not is_last):
+        if self._steps_seen != _STEPS_COMPARED and (
+            self._steps_seen > _STEPS_COMPARED or not is_last
+        ):
             return
+        if communicator.size > 1:
+            self._compare_attributes(communicator)
         digests, self._digests = self._digests, {}
         for layer, digest in digests.items():
             gathered = all_gather(digest.digest(), communicator, self._net.backend)
@@ -92,6 +101,29 @@ class Feed:
                         layer.node.spec.origin.locate("sharded"),
                         layer=layer.node.name,
                     )
+
+    def _compare_attributes(self, communicator: Communicator) -> None:
+        """Workers exchange only `self.blobs`, so what a layer learns elsewhere drifts apart."""
+        for node, layer in self._net.python_layers.items():
+            for name in carried_attributes(type(layer.instance)) if node.bottoms else ():
+                digest = hashlib.sha256(_numbers(vars(layer.instance).get(name))).digest()
+                if len(set(all_gather(digest, communicator, self._net.backend))) > 1:
+                    logging.getLogger("grouphead").warning(
+                        f'layer "{node.name}" seems to learn in self.{name}, which now differs '
+                        "between the workers, so the result depends on their number; keep it in "
+                        "self.blobs and write its gradient to the diff, or use one worker"
+                    )
+                    break
+
+
+def _numbers(value: Any) -> bytes:
+    """Those of a number, an array on any device, or a collection of them."""
+    if isinstance(value, Mapping | list | tuple):
+        return b"".join(map(_numbers, value.values() if isinstance(value, Mapping) else value))
+    if isinstance(value, int | float):
+        return repr(value).encode()
+    is_numeric = isinstance(dtype := getattr(value, "dtype", None), np.dtype) and dtype.kind != "O"
+    return bytes(value.tobytes()) if is_numeric else b""
 
 
 def own_shards(total: int, rank: int, size: int) -> range:
