@@ -66,6 +66,8 @@ def follow_samples(graph: Graph) -> SampleFlow:
             # Scores and labels have as many samples, so one of a fixed shape fixes the other's.
             if divisor == SUM or divisor.reads_values or varying >= {*node.bottoms[:2]}:
                 flow.uneven[node] = divisor
+            if node in in_loss and node.layer.mixes_samples(node.phase):
+                flow.dependent[node] = Cause.MIXES_SAMPLES
         elif node in in_loss and node.layer.mixes_samples(node.phase):
             flow.dependent[node] = Cause.MIXES_SAMPLES
         elif node in in_loss and node.is_python and not node.bottoms:

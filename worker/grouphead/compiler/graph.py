@@ -25,6 +25,7 @@ class Node:
     `state` is a blob with no name, in which the layer carries values from one pass to the next.
     `factor` is another, of one number, by which the first top is multiplied. With `spans_batch`,
     its random numbers in each shard carry on from those in the last.
+    `step` is a third, which holds the number of steps so far.
     """
 
     position: int
@@ -37,6 +38,7 @@ class Node:
     random_stream: int
     state: Value | None = None
     factor: Value | None = None
+    step: Value | None = None
     spans_batch: bool = False
 
     @property
@@ -123,6 +125,7 @@ def build_graph(net: NetSpec, phase: Phase, source: Mapping[str, Shape] | None =
             loss_weights=_loss_weights(spec, layer),
             random_stream=stream,
             state=Value(f"state of {spec.name}", position) if layer.carries_state() else None,
+            step=Value(f"step of {spec.name}", position) if layer.reads_step() else None,
         )
         for position, (spec, layer, stream) in enumerate(
             zip(specs, layers, _random_streams(specs, phase), strict=True)

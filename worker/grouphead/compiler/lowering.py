@@ -96,8 +96,7 @@ class _Lowering:
         self.shapes.update(zip(node.tops, tops, strict=True))
         if node.state:
             self.shapes[node.state] = node.layer.state_shape(bottoms)
-        if node.factor:
-            self.shapes[node.factor] = ()
+        self.shapes |= dict.fromkeys(filter(None, (node.factor, node.step)), ())
         uses = self._plan.table.uses.get(node, ())
         _check_parameters(node, bottoms, parameters, uses)
         gathered: Literal["data", "diff"] = "diff" if self._plan.defers_statistics else "data"
@@ -113,6 +112,7 @@ class _Lowering:
             random_stream=node.random_stream,
             spans_batch=node.spans_batch,
             state=self._tensor(node.state, "data") if node.state else None,
+            step=self._tensor(node.step, "data") if node.step else None,
         )
 
     def passes(self, node: Node, io: Operands) -> _Passes:

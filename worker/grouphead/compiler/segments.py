@@ -26,7 +26,9 @@ class Partition:
 
 def partition(graph: Graph, keep: Keep) -> Partition:
     nodes = [node for node in graph.nodes if not node.is_input]
-    states = frozenset(each for node in nodes for each in (node.state, node.factor) if each)
+    states = frozenset(
+        each for node in nodes for each in (node.state, node.factor, node.step) if each
+    )
     if keep == "all":
         everything = frozenset(top for node in graph.nodes for top in node.tops)
         return Partition(tuple((node,) for node in nodes), everything | states)

@@ -11,12 +11,12 @@ from grouphead.deployment.caffe_rewrites import REWRITES, CaffeLayer
 from grouphead.deployment.models import FrozenNet, refuse_layers
 from grouphead.formats.caffe import messages as caffe_messages
 from grouphead.formats.caffe.caffemodel import encode_caffemodel
-from grouphead.formats.caffe.layer_types import option_messages
+from grouphead.formats.caffe.layer_types import option_messages, option_name
 from grouphead.formats.protobuf_schema import is_repeated
 from grouphead.ir.wiring import Value
 from grouphead.layers.registry import find_type
 
-_WITHOUT_OPTIONS = ("AbsVal", "BNLL", "BatchReindex", "LSTMUnit", "Split")
+_WITHOUT_OPTIONS = ("AbsVal", "Axpy", "BNLL", "BatchReindex", "LSTMUnit", "Split")
 _FOR_TRAINING = {"engine", "filler", "weight_filler", "bias_filler"}
 _IN_PLACE = ("batchnorm", "dropout", "elu", "prelu", "relu", "scale", "sigmoid", "tanh")
 
@@ -85,8 +85,8 @@ def _message(layer: CaffeLayer) -> Any:
     message_class, fields = caffe_messages.LayerParameter, {}
     for home in option_messages(layer.type):
         known = message_class.DESCRIPTOR.fields_by_name[home].message_type.fields_by_name
-        given = {key: value for key, value in layer.options.items() if value is not None}
-        fields[home] = {k: _spelt(known[k], given[k]) for k in given if k in known} or None
+        given = {key: layer.options.get(option_name(home, key)) for key in known}
+        fields[home] = {k: _spelt(known[k], v) for k, v in given.items() if v is not None} or None
     wiring = {"name": layer.name, "type": layer.type, "bottom": layer.bottom, "top": layer.top}
     return message_class(**wiring, phase=layer.phase and layer.phase.upper(), **fields)
 

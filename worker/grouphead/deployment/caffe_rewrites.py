@@ -59,6 +59,8 @@ def _convolution(layer: CaffeLayer) -> Layers:
     filters, *bias = layer.weights
     if layer.type == "ConvolutionDepthwise":
         layer = replace(layer, type="Convolution").but(num_output=len(filters), group=len(filters))
+    elif layer.type == "DepthwiseConvolution":
+        layer = replace(layer, type="Convolution")
     axes = filters.ndim - 2
     for key, default in (("kernel_size", 1), ("stride", 1), ("pad", 0)) if axes != 2 else ():
         given = getattr(layer.settings, key)
@@ -146,12 +148,23 @@ def _swish(layer: CaffeLayer) -> Layers:
 
 
 def _clip(layer: CaffeLayer) -> Layers:
-    low, high = layer.settings.min, layer.settings.max
+    low, high = (0, 6) if layer.type == "ReLU6" else (layer.settings.min, layer.settings.max)
     relu: _Link = ("ReLU", {})
     if max(abs(low), abs(high)) > _EXACT_BOUND:
         yield layer
     else:
         yield from _chain(layer, _line(1, -low), relu, _line(-1, high - low), relu, _line(-1, high))
+
+
+def _dropout(layer: CaffeLayer) -> Layers:
+    """Only one fork knows `scale_train`."""
+    own, plain = layer.settings, layer.but(scale_train=None)
+    if own.scale_train:
+        yield plain
+    elif layer.phase == "train":
+        yield layer
+    else:
+        yield from _chain(layer, _line(1 - own.dropout_ratio))
 
 
 def _log(layer: CaffeLayer) -> Layers:
@@ -207,12 +220,15 @@ REWRITES: Mapping[str, Callable[[CaffeLayer], Layers]] = {
     "Bias": _affine,
     "Clip": _clip,
     "Concat": _concat,
+    "DepthwiseConvolution": _convolution,
+    "Dropout": _dropout,
     "InnerProduct": _inner_product,
     "LRN": _lrn,
     "Log": _log,
     "PReLU": _prelu,
     "Permute": _permute,
     "Pooling": _pooling,
+    "ReLU6": _clip,
     "Scale": _affine,
     "Slice": _slice,
     "Swish": _swish,

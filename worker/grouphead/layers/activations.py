@@ -193,9 +193,13 @@ class Threshold(Pointwise):
 
 @register
 class Dropout(LayerType):
-    """Zeroes elements at random in training and scales up the rest; a copy in the test phase."""
+    """Zeroes elements at random in training and scales up the rest; a copy in the test phase.
+
+    Without the Fast R-CNN fork's `scale_train`, the test phase scales down instead.
+    """
 
     dropout_ratio: Annotated[float, Field(ge=0, lt=1)] = 0.5
+    scale_train: bool = True
 
     def is_random(self, phase: Phase) -> bool:
         return phase == Phase.TRAIN and self.dropout_ratio > 0
@@ -211,8 +215,9 @@ class Dropout(LayerType):
 
     def _masked(self, values: Expr, io: Operands) -> Expr:
         if io.phase == Phase.TEST:
-            return values
-        return values * (self._noise(io) >= self.dropout_ratio) * (1 / (1 - self.dropout_ratio))
+            return values if self.scale_train else values * (1 - self.dropout_ratio)
+        kept = values * (self._noise(io) >= self.dropout_ratio)
+        return kept * (1 / (1 - self.dropout_ratio)) if self.scale_train else kept
 
     def _noise(self, io: Operands) -> Tensor:
         return io.scratch("noise", io.top[0].shape)

@@ -101,6 +101,7 @@ class Operands:
     parameter diff; one that nothing needs is None. Running statistics are read from `param` and
     updated in `statistics`, which is other memory while a solver gathers a step's updates.
     `state` is the only memory that keeps its contents from one forward pass to the next.
+    `step` is one number, for a layer that `reads_step`.
     """
 
     phase: Phase
@@ -111,6 +112,7 @@ class Operands:
     random_key: Tensor
     random_stream: int
     state: Tensor | None = None
+    step: Tensor | None = None
     spans_batch: bool = False
     top_diff: Sequence[Tensor] = ()
     bottom_diff: Sequence[Tensor | None] = ()
@@ -165,7 +167,7 @@ class LayerType(Spec):
         return None
 
     def mixes_samples(self, phase: Phase) -> bool:
-        """Whether, with no `divisor`, its result for a sample depends on the others in the pass."""
+        """Whether a sample's result depends on the others in the pass, but for a `divisor`."""
         return self.carries_state()
 
     def is_random(self, phase: Phase) -> bool:
@@ -178,6 +180,14 @@ class LayerType(Spec):
 
     def state_shape(self, bottoms: Sequence[Shape]) -> Shape:
         raise NotImplementedError
+
+    def reads_step(self) -> bool:
+        """Whether it needs the number of steps so far. Outside training, each pass is a step."""
+        return False
+
+    def before_update(self, params: Sequence[Tensor], scratch: Callable[[Shape], Tensor]) -> Ops:
+        """What the solver does to the parameters first. It must leave the tops as they would be."""
+        return iter(())
 
     def implementation(self) -> "LayerType":
         """What runs for this layer: itself, unless ops cannot express it."""

@@ -110,6 +110,7 @@ class Executor:
             node = graph.nodes[next(iter(data.blobs)).producer]
             self._fed.append(SourcePart(node, self.slots, backend, data))
         self._random_key = backend.allocate(3, np.uint64)
+        self._steps = [node.step for node in graph.nodes if node.step]
         table = build_table(graph, self._set_up_layers())
         self.gradients = self._plan_gradients(table)
         self._spent_weights = self._find_spent_weights()
@@ -168,6 +169,8 @@ class Executor:
         """Sets what the next passes' samples and random numbers follow from."""
         key = np.array([self.settings.seed, step, shard], np.uint64)
         self.backend.upload(self._random_key, key)
+        for value in self._steps:
+            self.slots[value].data.fill(step)
         for layer in self.python_layers.values():
             layer.begin_pass(step, shard, num_shards)
         for part in (*self._fed, *self.data_layers.values()):
@@ -265,9 +268,9 @@ class Executor:
                     self.slots[top].reshape(shapes[top])
                 if top in self.losses:
                     self._set_weight(top)
-            if node.factor:
-                shapes[node.factor] = ()
-                self.slots[node.factor].set_data(np.ones(()))
+            for number in filter(None, (node.factor, node.step)):
+                shapes[number] = ()
+                self.slots[number].set_data(np.ones(()))
         check_labels(graph, shapes, (part.data for part in self.sources))
         return declared
 

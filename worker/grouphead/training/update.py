@@ -9,6 +9,7 @@ import numpy as np
 from grouphead.backends.base import Array
 from grouphead.ir import ops
 from grouphead.ir.expressions import Constant, Expr, Function, equal, maximum, sqrt, where
+from grouphead.ir.shapes import Shape
 from grouphead.ir.tensors import Storage, Tensor
 from grouphead.spec.solver import SolverSpec, SolverType
 from grouphead.training.replica import Replica
@@ -42,7 +43,7 @@ class Update:
         self._gradient = self._tensor("gradient", flat.diff)
         self._halt = self._tensor("halt", self.halt).reshape()
         weighing = list(self._weigh_statistics(later_shards))
-        applying = list(self._apply(self._tensor("losses", losses)))
+        applying = [*self._prepare(replica), *self._apply(self._tensor("losses", losses))]
         self._weigh = backend.combine([backend.bind(op, self._buffers) for op in weighing])
         self._update = backend.combine([backend.bind(op, self._buffers) for op in applying])
 
@@ -61,6 +62,19 @@ class Update:
         if self._flat.statistics_end and later_shards:
             updates = self._statistics(self._gradient)
             yield ops.Map(updates, updates * self._retention(later_shards))
+
+    def _prepare(self, replica: Replica) -> Iterator[ops.Op]:
+        def scratch(shape: Shape) -> Tensor:
+            return self._tensor("scratch", self._backend.allocate(math.prod(shape))).reshape(*shape)
+
+        for node, uses in replica.net.parameters.table.uses.items():
+            params = [
+                self._weights.narrow(0, self._flat.offsets[use.entry], use.entry.size).reshape(
+                    *use.shape
+                )
+                for use in uses
+            ]
+            yield from node.layer.before_update(params, scratch)
 
     def _apply(self, losses: Tensor) -> Iterator[ops.Op]:
         flat, halt = self._flat, self._halt

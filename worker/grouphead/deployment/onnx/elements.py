@@ -44,7 +44,7 @@ def _relu(layer: Any, b: Builder) -> str:
 def _dropout(layer: Any, b: Builder) -> str:
     if b.phase == Phase.TRAIN and layer.dropout_ratio:
         raise InexpressibleError("it drops values at random even in the test phase")
-    return b.x
+    return b.x if layer.scale_train else b("Mul", b.x, 1.0 - layer.dropout_ratio)
 
 
 def _affine(layer: Any, b: Builder, *operators: str) -> str:
@@ -177,6 +177,7 @@ CONVERTERS: Mapping[str, Converter] = {
     "PReLU": _prelu,
     "Parameter": lambda _, b: b.constant(b.weights[0]),
     "ReLU": _relu,
+    "ReLU6": lambda _, b: b("Clip", b.x, 0.0, 6.0),
     "Scale": lambda layer, b: _affine(layer, b, "Mul", "Add"),
     "Sigmoid": lambda _, b: b("Sigmoid", b.x),
     "Softmax": lambda layer, b: b("Softmax", b.x, axis=layer.axis),

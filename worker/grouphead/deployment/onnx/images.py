@@ -180,7 +180,7 @@ def _roi_pooling(layer: ROIPooling, b: Builder) -> str:
 
 CONVERTERS: Mapping[str, Converter] = {
     **dict.fromkeys(
-        ("Convolution", "ConvolutionDepthwise"),
+        ("Convolution", "ConvolutionDepthwise", "DepthwiseConvolution"),
         lambda layer, b: _filtered(layer, b, "Conv", b.weights),
     ),
     "Deconvolution": lambda layer, b: _filtered(layer, b, "ConvTranspose", b.weights),

@@ -117,6 +117,11 @@ _IRREGULAR_V0_NAMES = {
 }
 
 
+def option_name(message: str, field: str) -> str:
+    """An option has its field's name, unless every layer has a key of that name."""
+    return "margin" if (message, field) == ("margin_inner_product_param", "type") else field
+
+
 def option_messages(layer_type: str) -> list[str]:
     """The fields of a LayerParameter that a layer of this type reads."""
     return [f"{name}_param" for name in _MESSAGES_BY_LOWER_CASE.get(layer_type.lower(), "").split()]

@@ -5,7 +5,12 @@ from typing import Any
 
 from grouphead.errors import InputError, suggest
 from grouphead.formats.caffe import messages as caffe_messages
-from grouphead.formats.caffe.layer_types import option_messages, type_from_v1, v1_type_from_v0
+from grouphead.formats.caffe.layer_types import (
+    option_messages,
+    option_name,
+    type_from_v1,
+    v1_type_from_v0,
+)
 from grouphead.formats.caffe.prototxt import Parsed, plain_fields
 from grouphead.formats.protobuf_schema import is_repeated
 from grouphead.spec.base import Origin
@@ -220,7 +225,8 @@ def _layer(parsed: Parsed) -> LayerSpec:
         is_data = "transform_param" in homes and home != "transform_param"
         for key, value in fields.get(home, {}).items():
             if not (is_data and key in TRANSFORM_FIELDS):
-                options[key], parts[key] = value, origin.at(home, key)
+                name = option_name(home, key)
+                options[name], parts[name] = value, origin.at(home, key)
     origin = origin.with_parts(parts)
     settings |= {"name": message.name, "options": options, "origin": origin}
     return validate(LayerSpec, settings, origin, layer=message.name)

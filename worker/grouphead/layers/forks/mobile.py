@@ -1,11 +1,17 @@
 """The layers that ShuffleNet, SENet and MobileNet brought."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
+from pydantic import Field
+
+from grouphead.ir.expressions import Expr, clamp
+from grouphead.ir.ops import Map
 from grouphead.ir.shapes import describe
-from grouphead.layers.base import ShapeError, require_image, require_same_shapes
+from grouphead.layers.activations import Pointwise
+from grouphead.layers.base import Operands, Ops, ShapeError, require_image, require_same_shapes
 from grouphead.layers.forks.formula import Formula
+from grouphead.layers.images.convolution import Convolution
 from grouphead.layers.registry import register
 from grouphead.spec.base import PositiveCount
 from grouphead.spec.net import Phase
@@ -44,3 +50,23 @@ class Axpy(Formula):
                 f"and channel, but is {describe(a.shape)}"
             )
         return a.reshape(*x.shape[:2], 1, 1) * x + y
+
+
+@register
+class ReLU6(Pointwise):
+    """`x`, kept between 0 and 6. From MobileNet forks."""
+
+    negative_slope: Annotated[float, Field(ge=0, le=0)] = 0
+
+    def function(self, x: Expr) -> Expr:
+        return clamp(x, 0, 6)
+
+    def backward(self, io: Operands) -> Ops:
+        # Unlike in a Clip, nothing passes at either bound. So the top tells, as it must in place.
+        if dx := io.bottom_diff[0]:
+            yield Map(dx, io.top_diff[0] * ((io.top[0] > 0) * (io.top[0] < 6)))
+
+
+@register
+class DepthwiseConvolution(Convolution):
+    """A Convolution under another name, so it needs its `group`. From MobileNet forks."""

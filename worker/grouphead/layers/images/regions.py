@@ -30,13 +30,8 @@ class ROIPooling(LayerType):
     spatial_scale: Annotated[float, Field(gt=0)] = 1
 
     def top_shapes(self, bottoms: Sequence[Shape], top_count: int) -> Sequence[Shape]:
-        images, regions = require_image(bottoms[0]), bottoms[1]
-        if [length for length in regions[1:] if length != 1] != [_FIELDS]:
-            raise ShapeError(
-                "the second bottom must have a row of image, x1, y1, x2 and y2 for each region, "
-                f"but is {describe(regions)}"
-            )
-        return [(regions[0], images[1], self.pooled_h, self.pooled_w)]
+        images = require_image(bottoms[0])
+        return [(require_regions(bottoms[1]), images[1], self.pooled_h, self.pooled_w)]
 
     def is_differentiable(self, bottom: int) -> bool:
         return bottom == 0
@@ -65,6 +60,16 @@ class ROIPooling(LayerType):
             io.scratch("rows", (count, self.pooled_h, 2)),
             io.scratch("columns", (count, self.pooled_w, 2)),
         )
+
+
+def require_regions(shape: Shape) -> int:
+    """Gives their number."""
+    if [length for length in shape[1:] if length != 1] != [_FIELDS]:
+        raise ShapeError(
+            "the second bottom must have a row of image, x1, y1, x2 and y2 for each region, "
+            f"but is {describe(shape)}"
+        )
+    return shape[0]
 
 
 def _rounded(x: Expr) -> Expr:
