@@ -125,5 +125,5 @@ def test_every_deployable_type_has_a_converter_and_a_case():
     assert (
         {each.type for each in CASES}
         == deployable
-        == (CONVERTERS.keys() & core_types()) - {"DummyData"}
+        == (CONVERTERS.keys() & core_types()) - {"DummyData", "Python"}
     )

@@ -100,7 +100,7 @@ def test_unknown_types_fields_and_choices_share_one_list(tmp_path):
             ':1: type "WindowData"',
             ':2: unknown type "Warp"',
             ':3: unknown type "Convolutoin"',
-            ':4: unknown type "FlowWarp"',
+            ':4: type "FlowWarp" is from FlowNet',
             ':5: unknown field "flow_warp_param"',
             ':6: pool cannot be "MEDIAN"',
         ],
@@ -125,9 +125,11 @@ def test_unknown_options_of_yaml_are_listed_at_once(tmp_path):
     )
 
 
-@pytest.mark.parametrize("block", ['layer { type: "Warp" }', "layer { warp_param {} }"])
+@pytest.mark.parametrize("block", ['layer { type: "Warp#" }', "layer { warp#_param {} }"])
 def test_a_very_long_list_says_that_it_is_cut(tmp_path, block):
-    *listed, last = faults(tmp_path, "net.prototxt", f"{block}\n" * 300)
+    *listed, last = faults(
+        tmp_path, "net.prototxt", "\n".join(block.replace("#", str(n)) for n in range(300))
+    )
     assert (len(listed), last) == (100, "there are more faults than these 100")
 
 

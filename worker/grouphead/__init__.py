@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from grouphead.diagnostics.drawing import draw_net
     from grouphead.diagnostics.gradient_check import GradientError, check_gradients
     from grouphead.diagnostics.job_check import check_job
+    from grouphead.formats.caffe.own_types import read_fields, register_layer
     from grouphead.formats.job_files import load_job
     from grouphead.runs.solver import Solver
     from grouphead.runtime.blob import Blob
@@ -45,6 +46,8 @@ __all__ = [
     "export",
     "load_job",
     "predict",
+    "read_fields",
+    "register_layer",
 ]
 
 _MODULES = {
@@ -63,6 +66,8 @@ _MODULES = {
     "export": "deployment.exporting",
     "load_job": "formats.job_files",
     "predict": "deployment.prediction",
+    "read_fields": "formats.caffe.own_types",
+    "register_layer": "formats.caffe.own_types",
 }
 
 

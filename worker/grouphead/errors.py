@@ -36,7 +36,7 @@ class InputError(GroupheadError, ValueError):
         subject = "" if layer is None else f'layer "{layer}": '
         place = "" if where is None else f"{where}: "
         super().__init__(place + subject + message, layer=layer)
-        self.where = where
+        self.where, self.cause = where, message
 
 
 class DeviceError(GroupheadError, RuntimeError):

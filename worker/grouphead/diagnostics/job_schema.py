@@ -85,7 +85,11 @@ def _net(declared: Schema) -> Schema:
         },
         "required": ["builder"],
     }
-    named = {"properties": {"path": {"type": "string"}, **shared}, "required": ["path"]}
+    types = {"type": "object", "additionalProperties": {"type": "string", "pattern": ":"}}
+    named = {
+        "properties": {"path": {"type": "string"}, "layer_types": types, **shared},
+        "required": ["path"],
+    }
     listed = {"properties": properties | {"layers": layers}, "required": ["layers"]}
     closed = {"type": "object", "additionalProperties": False}
     return {

@@ -86,6 +86,10 @@ def _read_job(
 ) -> JobSpec:
     net_overrides = []
     for override in map(Override.parse, overrides):
+        if override.path[:2] == ("net", "layer_types") and isinstance(
+            document.value.get("net"), str
+        ):
+            document = document.with_item("net", Document({}).with_item("path", document.at("net")))
         if _needs_the_net_read(override, document):
             net_overrides.append(override)
         else:
@@ -165,7 +169,7 @@ def _needs_the_net_read(override: Override, job: Document) -> bool:
     if override.path[0] != "net" or len(override.path) == 1:
         return False
     if isinstance(net, dict):
-        own = ("builder", "path", "args", "python_path", "fork")
+        own = ("builder", "path", "args", "python_path", "fork", "layer_types")
         return ("builder" in net or "path" in net) and override.path[1] not in own
     return isinstance(net, str) or (isinstance(net, list) and override.path[1] == "layers")
 

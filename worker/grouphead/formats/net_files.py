@@ -5,13 +5,14 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import Field
 
 from grouphead.errors import InputError, Location
 from grouphead.formats.caffe import messages as caffe_messages
 from grouphead.formats.caffe.nets import net_from_message
+from grouphead.formats.caffe.own_types import CLASS_PATTERN, with_own_types
 from grouphead.formats.caffe.paths import with_files_found
 from grouphead.formats.caffe.prototxt import Parsed, is_solver_text, parse_prototxt
 from grouphead.formats.yaml_layers import layer_document, read_layers
@@ -57,6 +58,9 @@ class SearchPath:
 
 class _NetFile(Spec):
     path: Name
+    layer_types: dict[Name, Annotated[str, Field(pattern=CLASS_PATTERN)]] = Field(
+        default_factory=dict
+    )
     fork: ForkName | None = None
     python_path: Repeated[Name] = ()
 
@@ -77,7 +81,8 @@ def load_net(source: NetSource) -> NetSpec:
 
 def read_net(document: Document, search: SearchPath) -> NetSpec:
     """The net that the value of a job's `net` key describes."""
-    net = (_from_file if isinstance(document.value, str) else _from_values)(document, search)
+    is_file = isinstance(document.value, str)
+    net = _from_file(document, search, {}) if is_file else _from_values(document, search)
     if net.fork or search.is_resolved:
         return net
     return net.model_copy(update={"fork": fork_of_environment()})
@@ -96,7 +101,7 @@ def _unique(*folders: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(folders))
 
 
-def _from_file(document: Document, search: SearchPath) -> NetSpec:
+def _from_file(document: Document, search: SearchPath, types: Mapping[str, str]) -> NetSpec:
     path = expand_path(document.value, search.folder)
     text, suffix = read_text(path, document.origin.locate()), path.suffix.lower()
     search = search.beside(path)
@@ -107,9 +112,12 @@ def _from_file(document: Document, search: SearchPath) -> NetSpec:
             Location(str(path)),
         )
     if is_prototxt or (suffix not in _YAML_SUFFIXES and _PROTOTXT_BLOCK.search(text)):
+        text = with_own_types(text, str(path), types)
         parsed = parse_prototxt(text, caffe_messages.NetParameter, str(path))
         # Caffe's paths start at the current folder.
         return with_files_found(net_from_message(parsed, search.modules), [Path(), search.folder])
+    if types:
+        raise document.error("layer_types is for a prototxt; in YAML, write layers of type Python")
     content = parse_yaml(text, str(path))
     if isinstance(content.value, dict) and "net" in content.value:
         raise content.error(
@@ -124,7 +132,7 @@ def _from_values(document: Document, search: SearchPath) -> NetSpec:
     if isinstance(document.value, dict) and "path" in document.value:
         file = validate(_NetFile, document.with_text("path").value, document.origin)
         search = replace(search, modules=search.python_path(file.python_path))
-        net = _from_file(Document(file.path, document.origin.at("path")), search)
+        net = _from_file(Document(file.path, document.origin.at("path")), search, file.layer_types)
         return net.model_copy(update={"fork": file.fork or net.fork})
     if isinstance(document.value, dict) and "builder" in document.value:
         spec = validate(_Builder, document.value, document.origin)

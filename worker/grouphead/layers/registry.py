@@ -80,13 +80,15 @@ def create_layers(specs: Iterable[LayerSpec]) -> list[LayerType]:
     """Raises one error that lists every layer and option at fault."""
     layers: list[LayerType] = []
     faults: list[InputError] = []
+    causes: set[str] = set()
     for spec in specs:
         for variant in _one_unknown_option_each(spec):
             try:
                 layers.append(create_layer(variant))
             except InputError as fault:
                 faults.append(fault)
-        if len(faults) > MAX_FAULTS:
+                causes.add(fault.cause)
+        if len(causes) > MAX_FAULTS:
             break
     if faults:
         raise all_at_once(faults)

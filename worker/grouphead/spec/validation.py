@@ -277,10 +277,17 @@ MAX_FAULTS = 100
 
 
 def all_at_once(faults: Sequence[InputError]) -> InputError:
-    """The first fault in the file, with a message that has a line for each."""
-    first, *others = sorted(faults, key=lambda fault: (fault.where and fault.where.line) or 0)
-    lines = [str(fault) for fault in (first, *others[: MAX_FAULTS - 1])]
-    if len(faults) > MAX_FAULTS:
+    """The first fault in the file, with a message that has a line for each cause."""
+    alike: dict[str, list[InputError]] = {}
+    for fault in sorted(faults, key=lambda fault: (fault.where and fault.where.line) or 0):
+        alike.setdefault(fault.cause, []).append(fault)
+    groups = list(alike.values())
+    first = groups[0][0]
+    lines = [
+        f"{fault} (and in {len(others)} more place(s))" if others else str(fault)
+        for fault, *others in groups[:MAX_FAULTS]
+    ]
+    if len(groups) > MAX_FAULTS:
         lines.append(f"there are more faults than these {MAX_FAULTS}")
     first.args = ("\n".join(lines),)
     return first

@@ -1,9 +1,10 @@
 """Facts about Caffe's layer types: their older names, and the messages that hold their options."""
 
 from collections.abc import Iterable
+from difflib import SequenceMatcher, get_close_matches
 
-from grouphead.errors import suggest
 from grouphead.formats.caffe import forks
+from grouphead.formats.caffe.own_types import TYPES_VARIABLE
 
 # Layers that make their tops from nothing.
 DATA_LAYER_TYPES = frozenset(
@@ -89,6 +90,24 @@ _WITHOUT_OPTIONS = (
 )
 _UNSUPPORTED = {"windowdata": "cut the windows out beforehand, or in a Python layer"}
 
+_MISSING_BY_FORK = {
+    "C3D's fork": "Convolution3D Pooling3D",
+    "DeepLab's fork": "BiasChannel DenseCRF DomainTransform MatRead MatWrite",
+    "DIGITS and NVIDIA's fork": "DetectNetTransformation L1Loss",
+    "FlowNet's fork": "ChannelNorm Correlation DataAugmentation Downsample FlowWarp Resample",
+    "Mask R-CNN's ports to Caffe": "ROIAlign",
+    "R-FCN's fork": "BoxAnnotatorOHEM",
+    "SSD's fork": "VideoData",
+    "the forks for deformable convolution": "DeformableConvolution DeformablePSROIPooling",
+    "the forks for face recognition": "LabelSpecificAdd LargeMarginInnerProduct TripletLoss",
+    "the forks for focal loss": "FocalLoss",
+    "the forks for text recognition": "CTCLoss ContinuationIndicator WarpCTCLoss",
+    "YOLO's ports to Caffe": "Reorg YoloDetectionOutput Yolov3 Yolov3DetectionOutput",
+}
+_FORK_OF_MISSING = {
+    name.lower(): fork for fork, names in _MISSING_BY_FORK.items() for name in names.split()
+}
+
 SUPPORTED_TYPES = tuple(
     name for name in (*_MESSAGES, *_WITHOUT_OPTIONS) if name.lower() not in _UNSUPPORTED
 )
@@ -131,9 +150,21 @@ def explain_type(name: str, known: Iterable[str]) -> str:
     """The message for a type that is not among the known ones."""
     if name.lower() in _UNSUPPORTED:
         return f'type "{name}" is not supported; {_UNSUPPORTED[name.lower()]}'
-    likeliest = suggest(name, known)
-    advice = "if it is from a fork of Caffe, rewrite it as a Python layer"
-    return f'unknown type "{name}"; {likeliest if likeliest.endswith("?") else advice}'
+    how = f"register a Python class for it, with net.layer_types or {TYPES_VARIABLE}"
+    if fork := _FORK_OF_MISSING.get(name.lower()):
+        return f'type "{name}" is from {fork}, and is not built in; {how}'
+    # Forks name their layers much as Caffe does, so only a slip of the hand earns a suggestion.
+    near = get_close_matches(name, [each for each in known if is_slip(name, each)], cutoff=0)
+    advice = f'did you mean "{near[0]}"?' if near else f"if it is from a fork of Caffe, {how}"
+    return f'unknown type "{name}"; {advice}'
+
+
+def is_slip(typed: str, meant: str) -> bool:
+    """Whether they differ as by a slip in typing, or the one begins the other."""
+    typed, meant = (each.lower().replace("_", "") for each in (typed, meant))
+    is_cut = len(typed) >= 4 and meant.startswith(typed)
+    is_swapped = sorted(typed) == sorted(meant) and typed[:1] == meant[:1]
+    return is_cut or is_swapped or SequenceMatcher(None, typed, meant).ratio() >= 0.85
 
 
 def type_from_v1(name: str) -> str:

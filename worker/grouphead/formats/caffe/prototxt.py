@@ -5,6 +5,7 @@ over the library's tokens notes the lines, gathers all unknown names and respell
 unambiguous (an enum's letter case, a quoted number). The library then parses those tokens.
 """
 
+import functools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,10 +17,12 @@ from google.protobuf.descriptor import FieldDescriptor
 
 from grouphead.errors import InputError, Location, suggest
 from grouphead.formats.caffe import messages as caffe_messages
-from grouphead.formats.caffe.layer_types import SUPPORTED_TYPES, explain_type
+from grouphead.formats.caffe.layer_types import SUPPORTED_TYPES, explain_type, is_slip
+from grouphead.formats.caffe.own_types import with_own_types
 from grouphead.formats.protobuf_schema import is_repeated
 from grouphead.spec.base import Origin
 from grouphead.spec.files import StrPath, read_text
+from grouphead.spec.net import MAX_LAYERS
 from grouphead.spec.validation import MAX_FAULTS, all_at_once
 from grouphead.spec.yaml_text import MAX_VALUES
 
@@ -76,6 +79,7 @@ class _Scanner:
         self._values = 0
         self._respelt: dict[int, list[str]] = {}
         self._unknown: list[InputError] = []
+        self._causes: set[str] = set()
         self._strange_types: list[tuple[str, int]] = []
         self._tokens = text_format.Tokenizer(self._counted(text))
 
@@ -88,9 +92,12 @@ class _Scanner:
                 raise
         if self._unknown:
             # Building a net lists unknown types, but this file will not get that far.
+            names = list(dict.fromkeys(name for name, _ in self._strange_types))[: MAX_FAULTS + 1]
+            causes = {name: explain_type(name, SUPPORTED_TYPES) for name in names}
             types = [
-                InputError(explain_type(name, SUPPORTED_TYPES), Location(self._file, line))
-                for name, line in self._strange_types[: MAX_FAULTS + 1]
+                InputError(causes[name], Location(self._file, line))
+                for name, line in self._strange_types
+                if name in causes
             ]
             raise all_at_once([*types, *self._unknown])
         return origin
@@ -224,7 +231,8 @@ class _Scanner:
 
     def _note_unknown(self, message: str) -> None:
         self._unknown.append(self._error(message))
-        if len(self._unknown) > MAX_FAULTS:
+        self._causes.add(message)
+        if len(self._causes) > MAX_FAULTS or len(self._unknown) > MAX_LAYERS:
             raise self._unknown[-1]
 
     def _skip_unknown(self, descriptor: Any, name: str) -> None:
@@ -264,6 +272,7 @@ def _integer_or_boolean(field: Any) -> str:
     }.get(field.type, "a whole number of 64 bits")
 
 
+@functools.lru_cache(MAX_FAULTS)
 def _advise_field(descriptor: Any, name: str) -> str:
     homes = [
         field.name
@@ -278,8 +287,8 @@ def _advise_field(descriptor: Any, name: str) -> str:
     advice = suggest(name, descriptor.fields_by_name)
     if name.endswith("_param"):
         stems = [each.removesuffix("_param") for each in descriptor.fields_by_name]
-        if not suggest(name.removesuffix("_param"), stems).endswith("?"):
-            return "if it is from a fork of Caffe, rewrite that layer as a Python layer"
+        if not any(is_slip(name.removesuffix("_param"), stem) for stem in stems):
+            return "if it is from a fork of Caffe, register a Python class for that layer's type"
     return advice
 
 
@@ -311,7 +320,9 @@ def read_solver(path: StrPath) -> Parsed:
             "this is a net, where a solver was expected; give the solver file that names it",
             Location(str(path)),
         )
-    parsed = parse_prototxt(text, caffe_messages.SolverParameter, str(path))
+    parsed = parse_prototxt(
+        with_own_types(text, str(path), {}), caffe_messages.SolverParameter, str(path)
+    )
     solver, origin = parsed.message, parsed.origin
     if not solver.ListFields():
         raise InputError("the solver is empty; give it net, base_lr and max_iter", origin.locate())
