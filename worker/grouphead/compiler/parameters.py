@@ -131,8 +131,7 @@ def _entry(claims: Sequence[_Claim], default_filler: Filler) -> StoredParameter:
     owner = claims[0]
     for claim in claims[1:]:
         _check_sharing(owner, claim)
-    retentions = [claim.node.layer.retention(claim.node.phase) for claim in claims]
-    kept = [each for each in retentions if each is not None]
+    kept = [c.node.layer.retention(c.node.phase) for c in claims if c.parameter.is_statistic]
     lr_mult = _multiplier(claims, "lr_mult", 0 if kept else 1)
     if kept and (lr_mult or len(kept) < len(claims)):
         raise owner.node.spec.error(

@@ -42,7 +42,7 @@ def match_weights(
     for node, uses in table.uses.items():
         if node.name not in weights:
             continue
-        arrays = weights[node.name]
+        arrays = node.layer.from_stored(weights[node.name])
         pairs = [(use, arrays[use.index]) for use in uses if _is_stored(use, arrays)]
         missing = [use for use in uses[len(arrays) :] if _is_owner(use)]
         fit = all(fits(array.shape, use.shape) for use, array in pairs)

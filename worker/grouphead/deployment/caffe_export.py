@@ -27,7 +27,7 @@ def caffe_files(frozen: FrozenNet) -> list[bytes]:
         [
             (node.name, f"it has no {kind} layer, though ONNX has")
             for node, kind in kinds.items()
-            if not option_messages(kind) and kind not in _WITHOUT_OPTIONS
+            if not option_messages(kind) and kind not in (*_WITHOUT_OPTIONS, *REWRITES)
         ],
         "Caffe",
     )

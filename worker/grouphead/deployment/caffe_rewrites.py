@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from grouphead.ir.shapes import Shape
 from grouphead.layers.images.pooling import Pooling
 from grouphead.layers.images.windows import per_axis
+from grouphead.spec.net import Phase
 
 _EXACT_BOUND = 64
 """Up to this size, adding a Clip's bound and taking it away again loses little."""
@@ -160,11 +161,24 @@ def _dropout(layer: CaffeLayer) -> Layers:
     """Only one fork knows `scale_train`."""
     own, plain = layer.settings, layer.but(scale_train=None)
     if own.scale_train:
-        yield plain
-    elif layer.phase == "train":
+        yield plain.but(sample_weights_test=own.sample_weights_test or None)
+    elif layer.phase == "train" or own.sample_weights_test:
         yield layer
     else:
         yield from _chain(layer, _line(1 - own.dropout_ratio))
+
+
+def _fork_batch_norm(layer: CaffeLayer) -> Layers:
+    if layer.top[1:]:
+        yield replace(layer, type="BN")
+        return
+    plain = layer.settings.plain(layer.weights, Phase.parse(layer.phase or "test"))
+    sums = [*(plain.moments or [np.zeros_like(plain.scale)] * 2), np.ones(1, np.float32)]
+    options, name = {"use_global_stats": bool(plain.moments), "eps": plain.eps}, layer.name
+    normalized = [f"{name}/normalized"]
+    yield CaffeLayer(normalized[0], "BatchNorm", layer.bottom, normalized, options, sums)
+    weights = [plain.scale, plain.shift]
+    yield CaffeLayer(name, "Scale", normalized, layer.top, {"bias_term": True}, weights)
 
 
 def _log(layer: CaffeLayer) -> Layers:
@@ -217,6 +231,7 @@ def _permute(layer: CaffeLayer) -> Layers:
 
 REWRITES: Mapping[str, Callable[[CaffeLayer], Layers]] = {
     **dict.fromkeys(("Convolution", "ConvolutionDepthwise", "Deconvolution"), _convolution),
+    **dict.fromkeys(("NVCaffeBatchNorm", "PSPNetBN", "SegNetBN"), _fork_batch_norm),
     "Bias": _affine,
     "Clip": _clip,
     "Concat": _concat,

@@ -9,7 +9,11 @@ from grouphead.ir.wiring import Value
 from grouphead.layers.data import DataLayer, DummyData
 from grouphead.spec.net import LayerSpec, NetSpec, Phase
 
-_PROBABILITIES = {"softmaxwithloss": "Softmax", "sigmoidcrossentropyloss": "Sigmoid"}
+_PROBABILITIES = {
+    **dict.fromkeys(("softmaxwithloss", "segnetsoftmaxwithloss"), "Softmax"),
+    **dict.fromkeys(("sigmoidcrossentropyloss", "balancedsigmoidcrossentropyloss"), "Sigmoid"),
+}
+_ACCURACIES = ("accuracy", "segaccuracy", "segnetaccuracy")
 _TRAINING_KEYS = {"include": (), "exclude": (), "loss_weight": (), "propagate_down": ()}
 
 
@@ -132,7 +136,7 @@ def _predictions(graph: Graph, sources: Sequence[Node]) -> list[Value]:
 
 
 def _is_builtin_judge(node: Node) -> bool:
-    return node.layer.is_loss or node.spec.type.lower() == "accuracy"
+    return node.layer.is_loss or node.spec.type.lower() in _ACCURACIES
 
 
 def _is_declared(node: Node) -> bool:

@@ -32,7 +32,7 @@ class ImageList(NamedTuple):
 def read_image_list(
     spec: ImageListSource, where: Location | None, current_first: bool
 ) -> ImageList:
-    table, prefix = _open(spec, where, current_first), _prefix(spec)
+    table, prefix = _open(spec, where, current_first), path_prefix(spec)
     entries, lines, written = [], [], []
     first_lines: dict[str, int] = {}
     for line, entry, label in table.rows():
@@ -66,7 +66,7 @@ def composed(name: str) -> str:
 
 def _open(spec: ImageListSource, where: Location | None, current_first: bool) -> LabelTable:
     def exists(entry: str) -> bool:
-        entry = _prefix(spec) + entry
+        entry = path_prefix(spec) + entry
         start = find_start(spec.path, [entry], current_first)
         return os.path.isfile(listed_path(entry, start))  # noqa: PTH113
 
@@ -76,7 +76,7 @@ def _open(spec: ImageListSource, where: Location | None, current_first: bool) ->
     return LabelTable(spec, read_text(spec.path, where, MAX_LIST_BYTES), exists)
 
 
-def _prefix(spec: ImageListSource) -> str:
+def path_prefix(spec: ImageListSource) -> str:
     """As in Caffe, the root goes before each entry as it stands, even one with a slash first."""
     root = spec.root_folder or ""
     return f"{root}/" if root and os.path.isdir(root) else root  # noqa: PTH112

@@ -195,17 +195,22 @@ class Threshold(Pointwise):
 class Dropout(LayerType):
     """Zeroes elements at random in training and scales up the rest; a copy in the test phase.
 
-    Without the Fast R-CNN fork's `scale_train`, the test phase scales down instead.
+    Without the Fast R-CNN fork's `scale_train`, the test phase scales down instead. With SegNet's
+    `sample_weights_test`, the test phase is like training.
     """
 
     dropout_ratio: Annotated[float, Field(ge=0, lt=1)] = 0.5
     scale_train: bool = True
+    sample_weights_test: bool = False
 
     def is_random(self, phase: Phase) -> bool:
-        return phase == Phase.TRAIN and self.dropout_ratio > 0
+        return self._drops(phase) and self.dropout_ratio > 0
+
+    def _drops(self, phase: Phase) -> bool:
+        return phase == Phase.TRAIN or self.sample_weights_test
 
     def forward(self, io: Operands) -> Ops:
-        if io.phase == Phase.TRAIN:
+        if self._drops(io.phase):
             yield io.draw_uniform(self._noise(io))
         yield Map(io.top[0], self._masked(io.bottom[0], io))
 
@@ -214,7 +219,7 @@ class Dropout(LayerType):
             yield Map(dx, self._masked(io.top_diff[0], io))
 
     def _masked(self, values: Expr, io: Operands) -> Expr:
-        if io.phase == Phase.TEST:
+        if not self._drops(io.phase):
             return values if self.scale_train else values * (1 - self.dropout_ratio)
         kept = values * (self._noise(io) >= self.dropout_ratio)
         return kept * (1 / (1 - self.dropout_ratio)) if self.scale_train else kept

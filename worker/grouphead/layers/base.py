@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import BeforeValidator
 
 from grouphead.ir import ops
@@ -47,10 +48,14 @@ class ShapeError(Exception):
 
 @dataclass(frozen=True)
 class DeclaredParameter:
-    """A blob that a layer owns. With no filler, it takes the net's default for weights."""
+    """A blob that a layer owns. With no filler, it takes the net's default for weights.
+
+    One that `is_statistic` is never learned: each forward pass updates it, by the `retention`.
+    """
 
     shape: Shape
     filler: Filler | None
+    is_statistic: bool = False
 
 
 @dataclass(frozen=True)
@@ -158,9 +163,13 @@ class LayerType(Spec):
         """Whether `parameters` gives any, which is known before the bottoms' shapes are."""
         return type(self).parameters is not LayerType.parameters
 
-    def retention(self, phase: Phase) -> float | None:
-        """If the parameters are running statistics, the share of them that each pass keeps."""
-        return None
+    def from_stored(self, blobs: Sequence[NDArray[Any]]) -> Sequence[NDArray[Any]]:
+        """Its parameters, from those in a file, which may be in an older form."""
+        return blobs
+
+    def retention(self, phase: Phase) -> float:
+        """The share of its running statistics that each pass keeps."""
+        return 1
 
     def divisor(self) -> Divisor | None:
         """If the first top is a sum or a mean over the samples, what that sum is divided by."""

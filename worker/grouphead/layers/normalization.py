@@ -39,7 +39,8 @@ class BatchNorm(LayerType):
 
     def parameters(self, bottoms: Sequence[Shape]) -> Sequence[DeclaredParameter]:
         channels = _with_channels(bottoms[0])[1]
-        return [DeclaredParameter((size,), ZEROS) for size in (channels, channels, 1)]
+        sizes = (channels, channels, 1)
+        return [DeclaredParameter((size,), ZEROS, is_statistic=True) for size in sizes]
 
     def retention(self, phase: Phase) -> float:
         return 1 if self._is_frozen(phase) else self.moving_average_fraction

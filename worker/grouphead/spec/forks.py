@@ -15,6 +15,7 @@ ForkName = Lower[
         "deeplab",
         "enet",
         "faster-rcnn",
+        "fcn",
         "hed",
         "nvcaffe",
         "pspnet",

@@ -24,7 +24,7 @@ from grouphead.spec.base import Origin
 from grouphead.spec.data import ImageFolderSource, ImageListSource
 from grouphead.spec.files import folder_entries, open_file, require_file
 
-_FILES_CHECKED = 1000
+FILES_CHECKED = 1000
 """Of a list, when it is opened. To look for millions would take minutes on a shared disk."""
 
 _FILES_DIGESTED, _BYTES_DIGESTED = 32, 2**20
@@ -66,12 +66,9 @@ class ImageFiles(EncodedSource):
 
     def _locate(self, index: int) -> tuple[Path, Location | None]:
         """A sample's file, and the line that lists it if one does."""
-        start, stop = self._catalogue["bounds"][index : index + 2]
-        name = _decoded(self._catalogue["names"][start:stop])
         if self._start is None:
-            return Path(name), self._named_at
-        line = int(self._catalogue["lines"][index])
-        return listed_path(name, self._start), Location(self._spec.path, line)
+            return Path(_name(self._catalogue, index)), self._named_at
+        return listed_file(self._catalogue, index, self._spec.path)
 
     def _gather(self, indices: Indices, key: SampleKey) -> Iterator[Stored]:
         for index in indices.tolist():
@@ -171,9 +168,8 @@ def open_image_list(spec: ImageListSource, where: Origin, in_layer: bool) -> Ima
             "numbers, or read the list in the job's data",
             place,
         )
-    catalogue = _catalogue(entries, labels)
-    catalogue |= {"lines": np.array(lines), "start": np.frombuffer(_encoded(str(start)), np.uint8)}
-    checked = (*range(min(len(entries), _FILES_CHECKED)), len(entries) - 1)
+    catalogue = catalogue_of_list(entries, labels, lines, start)
+    checked = (*range(min(len(entries), FILES_CHECKED)), len(entries) - 1)
     source = ImageFiles(catalogue, spec, where, checked)
     source.class_names = classes or None
     if not labels:
@@ -182,6 +178,24 @@ def open_image_list(spec: ImageListSource, where: Origin, in_layer: bool) -> Ima
     for doubt in doubts:
         source.notes.add(Note(doubt, doubt))
     return source
+
+
+def catalogue_of_list(
+    names: Iterable[str], labels: Sequence[float], lines: Sequence[int], start: Path
+) -> _Catalogue:
+    folder = np.frombuffer(_encoded(str(start)), np.uint8)
+    return _catalogue(names, labels) | {"lines": np.array(lines), "start": folder}
+
+
+def listed_file(catalogue: _Catalogue, index: int, listing: str) -> tuple[Path, Location]:
+    """A file of a list's catalogue, and the line that names it."""
+    path = listed_path(_name(catalogue, index), Path(_decoded(catalogue["start"])))
+    return path, Location(listing, int(catalogue["lines"][index]))
+
+
+def _name(catalogue: _Catalogue, index: int) -> str:
+    start, stop = catalogue["bounds"][index : index + 2]
+    return _decoded(catalogue["names"][start:stop])
 
 
 def _small_file(path: str | Path, since: int) -> bytes:

@@ -22,6 +22,7 @@ from grouphead.ir.expressions import Constant, Function, leaves
 from grouphead.ir.tensors import Tensor
 from grouphead.layers.activations import Pointwise
 from grouphead.layers.arithmetic import Arithmetic, Eltwise
+from grouphead.layers.forks.batch_norm import ScaledBatchNorm
 from grouphead.layers.lookup import Constant as ConstantLayer
 from grouphead.layers.normalization import MVN, BatchNorm
 from grouphead.layers.row_normalization import GroupNorm
@@ -42,7 +43,7 @@ def _relu(layer: Any, b: Builder) -> str:
 
 
 def _dropout(layer: Any, b: Builder) -> str:
-    if b.phase == Phase.TRAIN and layer.dropout_ratio:
+    if layer.is_random(b.phase):
         raise InexpressibleError("it drops values at random even in the test phase")
     return b.x if layer.scale_train else b("Mul", b.x, 1.0 - layer.dropout_ratio)
 
@@ -91,6 +92,23 @@ def _batch_norm(layer: BatchNorm, b: Builder) -> str:
         return b("Div", b("Sub", b.x, mean), np.sqrt(variance + layer.eps))
     ones, zeros = np.ones_like(mean), np.zeros_like(mean)
     return b("BatchNormalization", b.x, ones, zeros, mean, variance, epsilon=float(layer.eps))
+
+
+def _fork_batch_norm(layer: ScaledBatchNorm, b: Builder) -> list[str]:
+    plain = layer.plain(b.weights, b.phase)
+    if plain.moments:
+        y = b(
+            "BatchNormalization", b.x, plain.scale, plain.shift, *plain.moments, epsilon=plain.eps
+        )
+        return [b.as_top(y, b.bottom_lengths[0])]
+    axes, channels = [0, *range(2, len(b.shape))], (-1, *[1] * (len(b.shape) - 2))
+    y = b("Mul", _standardized(b, axes, plain.eps), plain.scale.reshape(channels))
+    tops = [b.as_top(b("Add", y, plain.shift.reshape(channels)), b.bottom_lengths[0])]
+    if b.top_lengths[1:]:
+        mean = b.mean(b.x, axes)
+        variance = b.mean(b("Pow", b("Sub", b.x, mean), 2), axes)
+        tops += [b("Reshape", each, whole(1, -1, 1, 1)) for each in (mean, variance)]
+    return tops
 
 
 def _standardized(
@@ -164,6 +182,7 @@ CONVERTERS: Mapping[str, Converter] = {
     "Arithmetic": _arithmetic,
     "BNLL": lambda _, b: b("Softplus", b.x),
     "BatchNorm": _batch_norm,
+    **dict.fromkeys(("NVCaffeBatchNorm", "PSPNetBN", "SegNetBN"), _fork_batch_norm),
     "Bias": lambda layer, b: _affine(layer, b, "Add"),
     "Clip": lambda layer, b: b("Clip", b.x, layer.min, layer.max),
     "Constant": _constant,

@@ -178,6 +178,15 @@ def _roi_pooling(layer: ROIPooling, b: Builder) -> str:
     )
 
 
+def _upsample(layer: Any, b: Builder) -> str:
+    """MaxUnpool counts places from the start of the batch, and a mask from that of its plane."""
+    values, places = (b("Reshape", each, whole(0, 0, -1)) for each in b.bottom)
+    image = b.top_shape[2:]
+    shape = b("Concat", b.part(b("Shape", b.x), 0, 0, 2), whole(math.prod(image)), axis=0)
+    planes = b("ScatterElements", b("Expand", 0, shape), b.indices(places), values, axis=2)
+    return b("Reshape", planes, whole(0, 0, *image))
+
+
 CONVERTERS: Mapping[str, Converter] = {
     **dict.fromkeys(
         ("Convolution", "ConvolutionDepthwise", "DepthwiseConvolution"),
@@ -192,4 +201,5 @@ CONVERTERS: Mapping[str, Converter] = {
     "ROIPooling": _roi_pooling,
     "Resize": _resize,
     "SPP": _pyramid,
+    "Upsample": _upsample,
 }

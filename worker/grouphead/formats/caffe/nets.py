@@ -20,6 +20,7 @@ from grouphead.spec.validation import validate
 
 # Fields that data layers once held themselves, and that `transform_param` holds now.
 TRANSFORM_FIELDS = ("scale", "mean_file", "crop_size", "mirror")
+_TRANSFORM_HOMES = ("transform_param", "dense_image_data_param")
 
 _V0_RENAMES = {
     "batchsize": "batch_size",
@@ -221,8 +222,8 @@ def _layer(parsed: Parsed) -> LayerSpec:
     options = {}
     homes = option_messages(message.type)
     for home in homes:
-        # Caffe reads a data layer's transform from transform_param alone.
-        is_data = "transform_param" in homes and home != "transform_param"
+        # Caffe reads a data layer's transform from transform_param alone, but SegNet does not.
+        is_data = "transform_param" in homes and home not in _TRANSFORM_HOMES
         for key, value in fields.get(home, {}).items():
             if not (is_data and key in TRANSFORM_FIELDS):
                 name = option_name(home, key)

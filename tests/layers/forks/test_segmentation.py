@@ -1,0 +1,176 @@
+"""SegNet's, PSPNet's, DeepLab's and NVCaffe's layers. segmentation_cases.py has PyTorch's side."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import grouphead
+from grouphead.errors import InputError
+from grouphead.formats.weights import write_weights
+from grouphead.layers.forks import segmentation
+from tests.deployment.models import declared, run_onnx, run_opencv
+from tests.layers.single import forward, net_of, run
+from tests.nets import assert_close, inputs, layer, random
+
+CASES = {
+    case["name"]: case
+    for case in json.loads(Path(__file__).with_name("segmentation_cases.json").read_text())
+}
+
+
+def check(case, device):
+    bottoms = [np.float32(each) for each in case["bottoms"]]
+    shapes, phase = map(np.shape, bottoms), case["phase"]
+    net = net_of(case["type"], *shapes, device=device, phase=phase, **case["options"])
+    params = net.params.get("it", ())
+    for blob, values in zip(params, case["params"], strict=True):
+        assert blob.shape == np.shape(values)
+        blob.data[...] = values
+    top, dy = map(np.float32, case["top"])
+    assert_close(run(net, *bottoms), top)
+    net.backward(y0=dy)
+    for blob, values in zip(params, case["after"], strict=True):
+        assert_close(blob.data, np.float32(values))
+    blobs = [*(net.blobs[f"x{index}"] for index in range(len(bottoms))), *params]
+    for blob, gradient in zip(blobs, case["gradients"], strict=True):
+        if gradient is not None:
+            assert_close(blob.diff, np.float32(gradient))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_both_passes_are_pytorchs(name):
+    check(CASES[name], "reference")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["pspnet_train", "nvcaffe_first", "upsample_overlap", "weighted", "balanced"]
+)
+def test_both_passes_on_each_device(name, device):
+    check(CASES[name], device)
+
+
+def test_upsample_works_in_runs_of_planes(monkeypatch):
+    monkeypatch.setattr(segmentation, "_MOST_PLACES", 3 * 49)
+    check(CASES["upsample_overlap"], "reference")
+
+
+def test_a_place_outside_the_plane_spoils_that_plane_alone():
+    top = forward("Upsample", [[[[1]], [[2]]]], [[[[4]], [[3]]]])
+    assert np.isnan(top[0, 0]).any()
+    assert top[0, 1].tolist() == [[0, 0], [0, 2]]
+
+
+def test_upsample_refuses_a_pooling_that_it_cannot_undo():
+    pool = layer("pool", "Pooling", top=["pool", "mask"], kernel_size=5, stride=2)
+    with pytest.raises(InputError, match="over twice its stride"):
+        grouphead.Net([inputs(x=(1, 1, 9, 9)), pool, layer("up", "Upsample", bottom=pool["top"])])
+
+
+def test_segnets_bn_gives_its_statistics():
+    x = random(2, 3, 2, 2)
+    _, mean, variance = forward("BN", x, tops=3)
+    assert_close(mean, x.mean((0, 2, 3), keepdims=True))
+    assert_close(variance, x.var((0, 2, 3), keepdims=True))
+
+
+def test_a_bare_bn_follows_the_setting_or_the_other_layers(monkeypatch):
+    def blobs(*others):
+        layers = [inputs(x=(1, 2, 1, 1)), layer("bn", "BN"), *others]
+        return len(grouphead.Net(layers, device="reference").params["bn"])
+
+    with pytest.raises(InputError, match="GROUPHEAD_CAFFE_FORK, to segnet or enet or pspnet"):
+        blobs()
+    assert blobs(layer("other", "BN", frozen=True)) == 4
+    assert blobs(layer("other", "BN", bn_mode="LEARN")) == 2
+    for fork, count in (("enet", 2), ("pspnet", 4)):
+        monkeypatch.setenv("GROUPHEAD_CAFFE_FORK", fork)
+        assert blobs() == count
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "cause"),
+    [
+        ("BN", {"bn_mode": "LEARN", "frozen": True}, '"frozen"'),
+        ("Upsample", {"upsample_h": 4}, "both upsample_h and upsample_w"),
+        ("SoftmaxWithLoss", {"weight_by_label_freqs": True}, "class_weighting lists 0"),
+        ("SigmoidCrossEntropyLoss", {"weight_by_label_freqs": True}, '"weight_by_label_freqs"'),
+    ],
+)
+def test_refusals(kind, options, cause):
+    with pytest.raises(InputError, match=cause):
+        net_of(kind, *[(2, 1, 2, 2)] * (1 if kind == "BN" else 2), **options)
+
+
+def test_class_weighting_alone_does_nothing_and_says_so(caplog):
+    loss = forward("SoftmaxWithLoss", [[0, 0]], [1], class_weighting=[1, 7])
+    assert_close(loss, np.log(2))
+    assert "without weight_by_label_freqs" in caplog.text
+
+
+def test_digits_weights_have_the_scale_first():
+    scale, bias, mean, variance = (np.float32([[[[a]], [[b]]]]) for a, b in [(2, 3), (1, 0)] * 2)
+    weights = {"bn": [scale, bias, mean * 2, variance + 3, np.zeros((1, 1, 1, 1), "f")]}
+    layers = [inputs(x=(1, 2)), layer("bn", "BatchNorm", scale_filler={"value": 1})]
+    top = grouphead.Net(layers, weights, device="reference").forward(x=np.float32([[6, 9]]))["bn"]
+    assert_close(top, np.float32([[2 * 2 / (4 + 1e-5) ** 0.5 + 1, 3 * 3 / (3 + 1e-5) ** 0.5]]))
+
+
+def test_an_engine_alone_leaves_batch_norm_bvlcs():
+    assert [each.type for each in net_of("BatchNorm", (2, 2), engine="CUDNN").layers][1:] == [
+        "BatchNorm"
+    ]
+
+
+def test_dropout_can_sample_in_the_test_phase():
+    net = net_of("Dropout", (4000,), dropout_ratio=0.75, sample_weights_test=True)
+    first, second = (run(net, np.ones(4000)).copy() for _ in range(2))
+    assert set(first.tolist()) == {0, 4}
+    assert 900 < np.count_nonzero(first) < 1100
+    assert (first != second).any()
+    net.backward(y0=np.ones(4000, "f"))
+    assert (net.blobs["x0"].diff == second).all()
+
+
+def scores_for(choices):
+    return np.eye(4)[choices].T.reshape(1, 4, 1, -1)
+
+
+@pytest.mark.parametrize("reset", [True, False])
+def test_seg_accuracy(reset):
+    """Class 2 is only predicted, and class 3 never occurs, which the fork counts as an IoU of 1."""
+    net = net_of("SegAccuracy", (1, 4, 1, 6), (1, 1, 1, 6), ignore_label=[9, 255], reset=reset)
+    top = run(net, scores_for([0, 0, 2, 1, 1, 0]), [[[[0, 0, 0, 1, 9, 255]]]])
+    assert_close(top, np.float32([[[[3 / 4, (2 / 3 + 1) / 2, (2 / 3 + 1 + 0 + 1) / 4]]]]))
+    top = run(net, scores_for([1] * 6), [[[[1] * 6]]])
+    assert_close(top[0, 0, 0, 0], 1 if reset else 9 / 10)
+    assert np.isnan(run(net, scores_for([1] * 6), [[[[4] * 6]]])).all()
+
+
+EXPORTED = ["learn", "inference", "pspnet_test", "nvcaffe_test"]
+
+
+def exported(case, folder, to):
+    bottoms = {f"x{index}": np.float32(each) for index, each in enumerate(case["bottoms"])}
+    it = layer("it", case["type"], bottom=[*bottoms], **case["options"])
+    layers = declared([it], **{name: (1, *each.shape[1:]) for name, each in bottoms.items()})
+    (folder / "net.yaml").write_text(json.dumps({"layers": layers}))
+    write_weights(folder / "w.safetensors", {"it": [*map(np.float32, case["params"])]})
+    weights = folder / "w.safetensors" if case["params"] else None
+    out = folder / "out.onnx" if to == "onnx" else folder
+    return grouphead.export(folder / "net.yaml", out, to=to, weights=weights).files, bottoms
+
+
+@pytest.mark.parametrize("name", [*EXPORTED, "upsample_size", "upsample_overlap"])
+def test_onnx_gives_pytorchs_top(name, tmp_path):
+    (path,), bottoms = exported(CASES[name], tmp_path, "onnx")
+    top = run_onnx(path, bottoms)["it"]
+    assert_close(top, np.float32(CASES[name]["top"][0]))
+
+
+@pytest.mark.parametrize("name", EXPORTED[1:])
+def test_opencv_runs_the_caffe_export(name, tmp_path):
+    top = run_opencv(*exported(CASES[name], tmp_path, "caffe"))
+    assert_close(top, np.float32(CASES[name]["top"][0]))
