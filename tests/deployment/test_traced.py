@@ -102,6 +102,8 @@ def test_the_batch_size_stays_free(exported, function, declared_samples):
         lambda xp, x: x * 2 if len(x) > 1 else x,
         lambda xp, x: x * 2 if len(x) == 3 else x,
         lambda xp, x: x * (len(x) // 2),
+        lambda xp, x: x / min(x.shape[0], 40),
+        lambda xp, x: x * 2 if len(x) > 500 else x,
         lambda xp, x: x * np.log(len(x)),
     ],
 )

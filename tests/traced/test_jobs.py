@@ -8,11 +8,15 @@ import numpy as np
 import pytest
 
 import grouphead
+from grouphead.backends.reference.backend import ReferenceBackend
 from grouphead.layers.base import SUM, Divisor
+from grouphead.spec.job import JobSpec
 from grouphead.spec.net import LayerSpec, Phase
 from grouphead.traced.layer_type import Traced
 from grouphead.traced.tracer import Tracer
+from grouphead.training.data_review import review_data
 from grouphead.training.preparation import preflight
+from grouphead.training.replica import Replica
 from tests.commands import run_grouphead
 from tests.nets import assert_close, layer
 from tests.traced.harness import layer_of
@@ -125,6 +129,16 @@ def test_only_a_layer_that_depends_on_the_workers_is_named(tmp_path, caplog, mid
     notices = [each for each in caplog.messages if "number of workers" in each]
     assert len(notices) == bool(blamed)
     assert all(f'combined in layer "{blamed}" (Python)' in each for each in notices)
+
+
+@pytest.mark.parametrize("shard_size", [None, 4])
+def test_a_worker_names_it_too_unless_the_user_fixed_the_shards(tmp_path, caplog, shard_size):
+    layers = [FIRST, own("middle", "Centre"), SCORES, loss()]
+    settings = {"batch_size": 8, "normalize_over": "batch", "resources": {"workers": 2}}
+    path = job_in(tmp_path, layers, shard_size=shard_size, **settings)
+    job = JobSpec.from_wire(grouphead.load_job(path).with_shards_settled().to_wire())
+    review_data(Replica(job, ReferenceBackend()))
+    assert ('combined in layer "middle"' in caplog.text) == (shard_size is None)
 
 
 def test_planning_a_job_imports_nothing(tmp_path):

@@ -224,10 +224,10 @@ def _resumed(job: JobSpec, folder: OutputFolder) -> tuple[JobSpec, int, bool]:
     shard_size = stored.get("shard_size")
     if job.shard_size is None and isinstance(shard_size, int) and shard_size > 0:
         job = job.model_copy(update={"shard_size": shard_size})
-    if job.normalize_over is None or _is_left_out(job, "normalize_over"):
+    if job.normalize_over is None or job.origin.lacks("normalize_over"):
         job = job.model_copy(update={"normalize_over": stored["normalize_over"]})
     batch_size = stored.get("batch_size")
-    if _is_left_out(job, "batch_size") and isinstance(batch_size, int) and batch_size > 0:
+    if job.origin.lacks("batch_size") and isinstance(batch_size, int) and batch_size > 0:
         job = job.model_copy(update={"batch_size": batch_size})
     if (job.batch_size, job.shard_size) == (batch_size, shard_size):
         _require_whole_shards(job)
@@ -312,11 +312,6 @@ def _require_whole_shards(job: JobSpec) -> None:
     can_cut = job.data.train is not None and not rest
     cutting = f", or add --set shard_size={share}, which makes the resume inexact"
     job.require_whole_shards(cutting if can_cut else "")
-
-
-def _is_left_out(job: JobSpec, key: str) -> bool:
-    """Whether the job's file lacks a key, whose value the net's data layers may have settled."""
-    return job.origin.file is not None and key not in job.origin.parts
 
 
 def _unplaced(written: object, key: str = "") -> object:

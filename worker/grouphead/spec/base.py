@@ -50,6 +50,10 @@ class Origin(Spec):
         origin = self.at(*path)
         return None if origin.file is None else Location(origin.file, origin.line)
 
+    def lacks(self, key: str) -> bool:
+        """Whether the file left a key out, although its value may have been settled since."""
+        return self.file is not None and key not in self.parts
+
     def with_parts(self, parts: Mapping[str, Origin]) -> Origin:
         return Origin(file=self.file, line=self.line, parts=dict(parts))
 

@@ -203,7 +203,9 @@ def expand_dims(x: Any, /, axis: Any = 0) -> Array:
 
 
 @offered
-def squeeze(x: Any, /, axis: Any) -> Array:
+def squeeze(x: Any, /, axis: Any = None) -> Array:
+    if axis is None:
+        raise ValueError("squeeze needs an axis, or it would drop the samples' where there is one")
     array = asarray(x)
     dropped = axes_of(axis, array.ndim)
     if any(array.shape[each] != 1 for each in dropped):

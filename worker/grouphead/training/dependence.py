@@ -47,6 +47,11 @@ def note_traced_layers(
 ) -> None:
     """`nets` have been built, and come with their shapes."""
     if any(node.is_traced for graph, _ in nets.values() for node in graph.nodes):
+        # A worker gets the job with the shard_size that followed from the number of workers.
+        is_settled = job.origin.lacks("shard_size") and job.num_shards == job.resources.workers
+        is_from_caffe = job.origin.lacks("normalize_over") and not job.spans_batch
+        if is_settled and not is_from_caffe and not job.layer_batches():
+            job = job.model_copy(update={"shard_size": None})
         graphs = {role: following_samples(*each, late=True) for role, each in nets.items()}
         _note(job, graphs, lambda node: node.is_traced)
 

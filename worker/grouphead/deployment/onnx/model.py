@@ -53,7 +53,10 @@ class _Growth(NamedTuple):
 
 _BATCH, _TIME = _Growth("batch", 2), _Growth("time", 3)
 _OTHER_FACTORS = (5, 7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47)
-_TRIAL_COUNTS = ((11, 14, 23), (14, 22, 13), (17, 11, 26), (22, 19, 34), (26, 34, 17), (38, 26, 22))
+_TRIAL_COUNTS = (
+    *((11, 14, 23), (14, 22, 13), (17, 11, 26), (22, 19, 34), (26, 34, 17), (38, 26, 22)),
+    *((134, 11, 19), (13, 134, 14), (1030, 17, 11), (19, 1030, 13), (16_390, 13, 17)),
+)
 """The lengths of the free axes in each trial. None is likely to be that of a fixed axis too."""
 
 
