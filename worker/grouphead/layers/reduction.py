@@ -115,7 +115,7 @@ class ReduceAxes(_Reducing):
         return {"MEAN": Divisor(0), "SUM": SUM, "L1": SUM}.get(self.operation)
 
     def mixes_samples(self, phase: Phase) -> bool:
-        return not self.axes or 0 in self.axes
+        return (not self.axes or 0 in self.axes) and self.divisor() is None
 
     def is_differentiable(self, bottom: int) -> bool:
         return not self.operation.startswith("ARG")

@@ -71,10 +71,9 @@ def find_sample_use(
     flows = [reader.flow(*pair) for pair in zip(once.tops, twice.tops, strict=True)]
     divisors = {_Flow(_Kind.SUMMED, 0): Divisor(0, axes=1), _Flow(_Kind.SUMMED, 1): SUM}
     has_samples = bottoms[0][:1] == count
-    return SampleUse(
-        divisor=divisors.get(flows[0]) if flows and has_samples else None,
-        mixes=any(each.kind > _Kind.EACH or each.power for each in flows),
-    )
+    if flows and has_samples and flows[0] in divisors:
+        return SampleUse(divisor=divisors[flows[0]])
+    return SampleUse(mixes=any(each.kind > _Kind.EACH or each.power for each in flows))
 
 
 class _Reader:
