@@ -154,6 +154,8 @@ def summarize(
     """`labels` is the blob that may hold class numbers, among which `ignored` is no class."""
     blobs = {}
     for blob, shape in source.shapes.items():
+        if blob in source.box_blobs:
+            continue
         fed, stored = seen.fed.get(blob), seen.stored.get(blob)
         ranges = (fed.range if fed else None, stored.range if stored else None)
         order = channel_order(source) if blob == "data" else None

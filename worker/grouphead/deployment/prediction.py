@@ -78,16 +78,25 @@ def predict(
         batches = _fitted(opened, samples, batch_size, partial(_build, loaded, device))
     assert loaded.net is not None
     pieces: dict[str, list[NDArray[Any]]] = {name: [] for name in opened.outputs}
+    tables = {
+        top
+        for layer in opened.net.layers
+        for top in layer.top
+        if layer.type.lower() == "detectionoutput" and top in pieces
+    }
     done = 0
     for batch in batches:
         results = loaded.net.forward(batch, blobs=opened.outputs)
         for name in pieces:
-            pieces[name].append(results[name])
+            pieces[name].append(_found(results[name], done) if name in tables else results[name])
         done += len(batch[opened.main_input])
         if progress:
             progress(done, len(samples))
     net_cache.keep(loaded)
-    results = {name: _joined(name, each, len(samples)) for name, each in pieces.items()}
+    results = {
+        name: np.concatenate(each) if name in tables else _joined(name, each, len(samples))
+        for name, each in pieces.items()
+    }
     _report_nans(samples, results)
     texts = {"files": samples.names, "classes": opened.feeds[opened.main_input].classes}
     results |= {key: np.array(each) for key, each in texts.items() if each and key not in results}
@@ -150,6 +159,13 @@ def _fitted(
         f"the net cannot take samples of {describe(first.shape[1:])}{known}; give others, or for "
         f"images their --shape\n{errors[0]}"
     )
+
+
+def _found(detections: NDArray[Any], first: int) -> NDArray[Any]:
+    """A DetectionOutput's rows, each with its sample's number among all, and no placeholders."""
+    rows: NDArray[Any] = detections[detections[..., 1] != -1]
+    rows[:, 0] += first
+    return rows
 
 
 def _joined(name: str, pieces: Sequence[NDArray[Any]], count: int) -> NDArray[Any]:

@@ -86,6 +86,8 @@ class CaffeLog(Hook):
             return
         if self._spec.test_compute_loss:
             self._say(f"Test loss: {scores.results.get('loss', 0):g}")
+        for remark in scores.remarks:
+            self._say(remark)
         self._say_outputs("Test", scores.outputs)
 
     def snapshot(self, model: Path, state: Path) -> None:

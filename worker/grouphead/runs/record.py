@@ -174,7 +174,8 @@ def _sources(replica: Replica, summaries: Mapping[str, SourceSummary]) -> Iterat
         for part in net.sources:
             source = part.data.shards.source
             summary = summaries[net_source(net.graph, part.data, role).name]
-            seen = {value.name: summary.blobs[blob] for value, blob in part.data.blobs.items()}
+            named = part.data.blobs.items()
+            seen = {v.name: summary.blobs[blob] for v, blob in named if blob in summary.blobs}
             yield SourceRecord(
                 net=role,
                 layer=part.node.name if part.node.reads_files else None,

@@ -74,6 +74,9 @@ class SolverSpec(Spec):
     test_interval: Count = 0
     test_initialization: bool = False
     test_compute_loss: bool = False
+    eval_type: Lower[Literal["classification", "detection"]] = "classification"
+    ap_version: Literal["11point", "MaxIntegral", "Integral"] = "Integral"
+    show_per_class_result: bool = False
     snapshot: Count = 0
     snapshot_prefix: Name | None = None
     snapshot_format: Upper[Literal["BINARYPROTO", "HDF5"]] = "BINARYPROTO"

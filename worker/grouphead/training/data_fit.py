@@ -186,7 +186,7 @@ def masks_left_behind(each: NetSource) -> Iterator[str]:
     by_pixel = {node.bottoms[1] for node in each.classifiers}
     for value, blob in each.read_blobs.items():
         shape = source.shapes[blob]
-        if blob == "data" or blob in source.masks.fills:
+        if blob in ("data", *source.masks.fills, *source.box_blobs):
             continue
         is_dense = value in by_pixel and math.prod(shape) > 1 and _has_pixels(each.graph, value)
         is_map = is_dense or _seems_a_map(shape, size)

@@ -21,6 +21,7 @@ from grouphead.layers.base import SUM
 from grouphead.layers.classification import Accuracy
 from grouphead.runtime.executor import Executor
 from grouphead.spec.job import JobSpec
+from grouphead.training.detection import Detections
 from grouphead.training.feed import Feed, own_shards
 from grouphead.training.results import Output, Outputs, Scores
 
@@ -35,8 +36,9 @@ class Evaluation:
     An accuracy by class is over that class's labels, since many a batch has none of them.
     """
 
-    def __init__(self, net: Executor, feed: Feed, passes: int) -> None:
+    def __init__(self, net: Executor, feed: Feed, passes: int, job: JobSpec) -> None:
         self.net, self.feed, self.passes = net, feed, passes
+        self._detections = Detections(net, job)
         self.position = 0
         self._outputs = Outputs(net)
         self._scalars = self._outputs.values
@@ -44,7 +46,7 @@ class Evaluation:
             value: size
             for value in net.graph.outputs
             if 1 < (size := math.prod(net.built_shapes[value])) <= _LARGEST_LISTED
-            and value not in net.graph.inputs
+            and value not in (*net.graph.inputs, *self._detections.values)
         }
         self._by_class = {
             value: counted
@@ -67,6 +69,7 @@ class Evaluation:
         # For each accuracy by class, the hits and the labels of each class.
         counts = {value: np.zeros((2, *self.net.built_shapes[value])) for value in self._by_class}
         gave_up, unread = False, None
+        self._detections.clear()
         try:
             for _ in self.feed.shards(self._key(step), own, self.passes):
                 if gave_up := gives_up():
@@ -74,6 +77,7 @@ class Evaluation:
                 if not self._has_samples():
                     continue
                 self.net.forward()
+                self._detections.add_pass()
                 # A pass is read once the next is queued, so that a GPU has work meanwhile.
                 previous, unread = unread, self._add_later(watched, sums, counts)
                 if previous:
@@ -103,7 +107,7 @@ class Evaluation:
             if value not in self._listed:
                 listed.append(Output(value.name, 0, shares))
         outputs = sorted([*self._outputs.scalars(results), *listed], key=lambda each: each.name)
-        return Scores(results, by_class, outputs)
+        return self._detections.added_to(Scores(results, by_class, outputs), communicator)
 
     def _class_names(self, accuracy: Value) -> dict[int, str]:
         labels, _ = self._by_class[accuracy]
@@ -179,7 +183,7 @@ class SourceEvaluation(Evaluation):
     """
 
     def __init__(self, net: Executor, feed: Feed, samples: int, job: JobSpec) -> None:
-        super().__init__(net, feed, -(-samples // job.samples_per_shard))
+        super().__init__(net, feed, -(-samples // job.samples_per_shard), job)
         self._batch_size, self._rows = job.batch_size, 0
         self._listed = {}
         uneven = follow_samples(net.graph).uneven

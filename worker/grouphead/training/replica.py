@@ -103,7 +103,7 @@ class Replica:
         net = Executor(graph, self.backend, settings, weights, self.net, test.data)
         batches = job.solver.test_iter[index] if job.solver.test_iter else 0
         if test.data is None:
-            return Evaluation(net, Feed(net), batches)
+            return Evaluation(net, Feed(net), batches, job)
         count = len(test.data.shards.source)
         samples = min(count, batches * job.batch_size or count)
         return SourceEvaluation(net, Feed(net), samples, job)

@@ -46,6 +46,8 @@ class Scores:
     results: dict[str, float]
     by_class: dict[str, float]
     outputs: Sequence[Output]
+    remarks: Sequence[str] = ()
+    """Lines that come before the outputs in Caffe's log."""
 
 
 class Outputs:

@@ -110,6 +110,8 @@ class Source(ABC):
     skipped: Sequence[SkippedFile] = ()
     unusable: Mapping[str, InputError] = MappingProxyType({})
     masks = Masks()
+    box_blobs: tuple[str, ...] = ()
+    """They hold padded lists of boxes, which the source moves with the image."""
     skips_damage = False
 
     def __init__(self, shapes: Shapes, transform: Transform, where: Origin) -> None:

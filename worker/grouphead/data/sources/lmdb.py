@@ -122,11 +122,16 @@ class DatumSource(EncodedSource):
         if notes:
             notes.about_image(self._name(index), doubt)
 
-    def _datum(self, index: int) -> Any:
+    def _content(self, index: int) -> bytes:
         try:
-            return _Datum.FromString(self._database.record(index)[1])
+            return self._database.record(index)[1]
         except DamagedError as error:
             cause = f"cannot be read: {error}; write or copy the database again"
+        raise self._fault(index, cause)
+
+    def _datum(self, index: int) -> Any:
+        try:
+            return _Datum.FromString(self._content(index))
         except DecodeError:
             cause = "is damaged, or is not a Caffe Datum; write the database again"
         raise self._fault(index, cause)

@@ -16,6 +16,7 @@ from grouphead.data.sources.npz import read_npz
 from grouphead.data.sources.python import UserSource
 from grouphead.spec import data as specs
 from grouphead.spec.base import Origin
+from grouphead.spec.boxes import AnnotatedSource
 
 __all__ = ["Source", "open_source", "reopen_source", "runs_user_code"]
 
@@ -40,8 +41,12 @@ def open_source(spec: specs.SourceSpec, where: Origin, *, in_layer: bool = False
 
 def reopen_source(opening: Opening, catalogue: Mapping[str, NDArray[Any]]) -> Source:
     """In a loader process."""
-    spec = _with_full_transform(TypeAdapter(specs.SourceSpec).validate_python(opening.spec))
     where = Origin(**opening.where)
+    if "boxes" in opening.spec:
+        from grouphead.data.sources.annotated import AnnotatedDatums
+
+        return AnnotatedDatums(AnnotatedSource(**opening.spec), where, catalogue)
+    spec = _with_full_transform(TypeAdapter(specs.SourceSpec).validate_python(opening.spec))
     if isinstance(spec, specs.ImageListSource | specs.ImageFolderSource):
         from grouphead.data.sources.image_files import ImageFiles
 
@@ -76,6 +81,10 @@ def _open(spec: specs.SourceSpec, where: Origin, in_layer: bool) -> Source:
             return ArraySource(read_npz(spec.path, where.locate("path")), spec.transform, where)
         case specs.CifarSource():
             return CifarFiles(spec, where)
+        case AnnotatedSource():
+            from grouphead.data.sources.annotated import AnnotatedDatums
+
+            return AnnotatedDatums(spec, where)
         case specs.LmdbSource():
             from grouphead.data.sources.lmdb import DatumSource
 

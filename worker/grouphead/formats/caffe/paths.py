@@ -10,6 +10,8 @@ from grouphead.spec.files import absolute_path, expand_path, require_file
 from grouphead.spec.net import LayerSpec, NetSpec
 
 _PATH_OPTIONS = {
+    "annotateddata": ("source", "mean_file"),
+    "detectionevaluate": ("name_size_file",),
     "data": ("source", "mean_file"),
     "hdf5data": ("source", "mean_file"),
     "imagedata": ("source", "mean_file", "root_folder"),

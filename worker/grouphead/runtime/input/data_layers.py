@@ -9,6 +9,7 @@ from grouphead.backends.base import Backend, HostArray
 from grouphead.compiler.graph import Node
 from grouphead.compiler.shapes import infer
 from grouphead.data.batches import Turn
+from grouphead.data.boxes import listed
 from grouphead.data.randomness import layer_generator
 from grouphead.errors import InputError
 from grouphead.ir.shapes import Shape, describe
@@ -16,7 +17,7 @@ from grouphead.ir.wiring import Value
 from grouphead.layers import data as types
 from grouphead.layers.fillers import ZEROS
 from grouphead.runtime.input.prefetcher import Prefetcher
-from grouphead.runtime.input.sources import NetData, open_layer_data
+from grouphead.runtime.input.sources import BoxData, NetData, open_layer_data
 from grouphead.runtime.segment import LayerProgress
 from grouphead.runtime.slot import Slot
 from grouphead.spec.files import expand_path
@@ -63,6 +64,21 @@ class SourcePart(DataPart):
 
     def forward(self) -> None:
         self.loader.load(self._turn, self.own)
+
+
+class BoxPart(SourcePart):
+    """The second top's boxes arrive padded, in a slot of their own."""
+
+    def __init__(
+        self, node: Node, slots: Mapping[Value, Slot], backend: Backend, data: NetData
+    ) -> None:
+        self._padded, self._table = Slot.new(backend), slots[node.tops[1]]
+        super().__init__(node, {**slots, node.tops[1]: self._padded}, backend, data)
+        self._table.set_data(listed(np.empty((0, 0, 7), np.float32)))
+
+    def forward(self) -> None:
+        super().forward()
+        self._table.set_data(listed(self._padded.get_data()))
 
 
 class MemoryPart(DataPart):
@@ -182,4 +198,6 @@ def create_part(node: Node, slots: Mapping[Value, Slot], backend: Backend, seed:
             return DummyPart(node, slots, seed)
         case types.HDF5Output():
             return Hdf5OutputPart(node, slots)
-    return SourcePart(node, slots, backend, open_layer_data(node, seed))
+    data = open_layer_data(node, seed)
+    has_boxes = isinstance(data, BoxData) and len(node.tops) > 1
+    return (BoxPart if has_boxes else SourcePart)(node, slots, backend, data)

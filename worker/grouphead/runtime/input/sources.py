@@ -19,6 +19,7 @@ from grouphead.ir.wiring import Value
 from grouphead.layers.classification import Labelled
 from grouphead.layers.data import Data, FileData, ImageData
 from grouphead.spec.base import Origin
+from grouphead.spec.boxes import BOXES, AnnotatedSource
 from grouphead.spec.net import Phase
 
 
@@ -33,6 +34,14 @@ class NetData:
     def shapes(self) -> dict[Value, Shape]:
         source, size = self.shards.source, self.shards.size
         return {value: (size, *source.shapes[blob]) for value, blob in self.blobs.items()}
+
+
+class BoxData(NetData):
+    """The boxes of all a shard's samples are one table, which has a new length in each pass."""
+
+    @property
+    def shapes(self) -> dict[Value, Shape]:
+        return super().shapes | {v: (1, 1, 1, 8) for v, blob in self.blobs.items() if blob == BOXES}
 
 
 def open_layer_data(node: Node, seed: int = 0) -> NetData:
@@ -55,7 +64,8 @@ def open_layer_data(node: Node, seed: int = 0) -> NetData:
         stream=node.random_stream,
         centred=node.phase == Phase.TEST,
     )
-    data = NetData(shards, dict(zip(node.tops, blobs, strict=True)))
+    kind = BoxData if isinstance(spec, AnnotatedSource) else NetData
+    data = kind(shards, dict(zip(node.tops, blobs, strict=True)))
     check_size(node, data.shapes.values())
     return data
 
