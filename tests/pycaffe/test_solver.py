@@ -249,7 +249,6 @@ def test_a_script_sees_caffes_log_unless_it_quietens_glog(level, is_shown):
         (lambda s: (s.net.after_backward(print), s.step(1)), "use add_callback"),
         (lambda s: setattr(s.param, "base_lr", -1), "from 0 up"),
         (lambda s: setattr(s.param, "max_iter", 9), "only base_lr can change"),
-        (lambda s: caffe.NCCL, "grouphead run JOB --workers N"),
     ],
 )
 def test_misuse_names_the_fix(call, cause):

@@ -74,7 +74,7 @@ def watch(worker_pid: int, leftovers: str) -> int:
     threading.Thread(target=_kill_at_hang_up, args=(worker_pid, ended), daemon=True).start()
     code = _reap_until(worker_pid)
     ended.set()
-    _end_descendants()
+    end_descendants()
     remove_leftovers(leftovers)
     tell(code)
     return code
@@ -104,7 +104,7 @@ def _reap_until(worker_pid: int) -> int:
             return os.waitstatus_to_exitcode(status)
 
 
-def _end_descendants() -> None:
+def end_descendants() -> None:
     """SIGTERM first: multiprocessing's tracker outlives it, and frees the others' shared memory."""
     import psutil  # Here, to keep it off the path to the first step.
 

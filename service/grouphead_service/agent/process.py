@@ -117,7 +117,7 @@ async def _await_keeper(
             await asyncio.wait_for(process.wait(), _KEEPER_SECONDS)
         if process.returncode != 0:
             _do_keepers_work(process.pid, spec.leftovers)
-    return _describe(int(code)) if code else "lost its keeper process"
+    return describe_exit(int(code)) if code else "lost its keeper process"
 
 
 async def _fork_keeper(
@@ -170,7 +170,7 @@ def _do_keepers_work(group: int, leftovers: str) -> None:
     keeper.remove_leftovers(leftovers)
 
 
-def _describe(code: int) -> str:
+def describe_exit(code: int) -> str:
     if code >= 0:
         return f"exited with status {code}"
     if -code == signal.SIGKILL:

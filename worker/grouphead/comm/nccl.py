@@ -64,6 +64,10 @@ class NcclCommunicator:
         )
         self._watchdog.start()
 
+    def follow(self, backend: Backend) -> None:
+        """Serves another back end of the same GPU from now on. No collective may be under way."""
+        self._backend, self._compute = backend, backend.device.stream
+
     def all_reduce(self, buffer: Array) -> None:
         self._start(self._group.allReduce, buffer, self._nccl.NCCL_SUM)
 

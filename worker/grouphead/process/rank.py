@@ -5,10 +5,11 @@ import logging
 import os
 import threading
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
 from grouphead.errors import PeerError, TrainingError
-from grouphead.process.rendezvous.base import PEER_GRACE_SECONDS, Rendezvous, SharedFailure
+from grouphead.process.rendezvous.base import PEER_GRACE_SECONDS, Meeting, Rendezvous, SharedFailure
 from grouphead.process.reports import ProgressMeter, describe
 from grouphead.process.signals import exit_forked_child
 from grouphead_api.v1 import jobs_pb2
@@ -67,32 +68,13 @@ class Rank:
             checkpoints_kept=own.checkpoints_kept,
         )
         with trainer.backend.activate():
-            self._communicator = self._join(trainer, own.rank, own.size)
+            built = trainer.parameter_hash, trainer.step
+            self._communicator = join_group(
+                self._rendezvous, trainer.backend, own.rank, own.size, built, self._on_break
+            )
         self._trainer = trainer
         with self._rendezvous.training(ProgressMeter(trainer, own.job.batch_size)) as should_stop:
             return trainer.run(self._communicator, should_stop, self._on_break)
-
-    def _join(self, trainer: "Trainer", rank: int, size: int) -> "Communicator":
-        """Only the library in use is loaded."""
-        from grouphead.comm.base import SingleCommunicator
-
-        backend, built = trainer.backend, (trainer.parameter_hash, trainer.step)
-        communicator: Communicator
-        if size == 1:
-            self._rendezvous.agree(*built, bytes)
-            return SingleCommunicator()
-        if backend.device.is_gpu:
-            from grouphead.comm import nccl
-
-            unique_id = self._rendezvous.agree(*built, nccl.new_unique_id if rank == 0 else bytes)
-            communicator = nccl.NcclCommunicator(backend, rank, size, unique_id, self._on_break)
-        else:
-            from grouphead.comm import mpi
-
-            self._rendezvous.agree(*built, bytes)
-            communicator = mpi.world()
-        _count_ranks(communicator, backend, size)
-        return communicator
 
     def _on_break(self, error: BaseException) -> None:
         """Runs on another thread, while the main one may be blocked for ever."""
@@ -118,6 +100,35 @@ class Rank:
             self._rendezvous.fail(failure)
         finally:
             os._exit(1)
+
+
+def join_group(
+    meeting: Meeting,
+    backend: "Backend",
+    rank: int,
+    size: int,
+    built: tuple[str, int],
+    on_break: Callable[[BaseException], None],
+) -> "Communicator":
+    """`built` is the hash of the net's parameters and its step. Only the library in use loads."""
+    from grouphead.comm.base import SingleCommunicator
+
+    communicator: Communicator
+    if size == 1:
+        meeting.agree(*built, bytes)
+        return SingleCommunicator()
+    if backend.device.is_gpu:
+        from grouphead.comm import nccl
+
+        unique_id = meeting.agree(*built, nccl.new_unique_id if rank == 0 else bytes)
+        communicator = nccl.NcclCommunicator(backend, rank, size, unique_id, on_break)
+    else:
+        meeting.agree(*built, bytes)
+        from grouphead.comm import mpi
+
+        communicator = mpi.world()
+    _count_ranks(communicator, backend, size)
+    return communicator
 
 
 def _is_own_fault(failure: jobs_pb2.Failure) -> bool:

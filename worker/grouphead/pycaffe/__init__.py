@@ -21,16 +21,20 @@ from grouphead.pycaffe.defaults import (
     set_device,
     set_mode_cpu,
     set_mode_gpu,
+    set_multiprocess,
     set_random_seed,
+    set_solver_count,
+    set_solver_rank,
     solver_count,
     solver_rank,
 )
-from grouphead.runtime.python.layer import Layer
+from grouphead.pycaffe.layer import Layer
 from grouphead.user_code.modules import offer_caffe
 
 if TYPE_CHECKING:
     from grouphead.pycaffe import coord_map, io, proto
     from grouphead.pycaffe.classifier import Classifier
+    from grouphead.pycaffe.nccl import NCCL
     from grouphead.pycaffe.net import Net
     from grouphead.pycaffe.net_spec import NetSpec, layers, params, to_proto
     from grouphead.pycaffe.solver import (
@@ -52,6 +56,7 @@ TRAIN, TEST = 0, 1
 __all__ = [
     "CPU",
     "GPU",
+    "NCCL",
     "TEST",
     "TRAIN",
     "AdaDeltaSolver",
@@ -82,15 +87,19 @@ __all__ = [
     "set_device",
     "set_mode_cpu",
     "set_mode_gpu",
+    "set_multiprocess",
     "set_random_seed",
+    "set_solver_count",
+    "set_solver_rank",
     "solver_count",
     "solver_rank",
     "to_proto",
 ]
 
-_SUBMODULES = ("classifier", "coord_map", "io", "net_spec", "proto")
+_SUBMODULES = ("_caffe", "classifier", "coord_map", "io", "net_spec", "proto", "pycaffe")
 _HOMES = {
     "Classifier": "classifier",
+    "NCCL": "nccl",
     "Net": "net",
     **dict.fromkeys(("NetSpec", "layers", "params", "to_proto"), "net_spec"),
     **{name: "solver" for name in __all__ if name.endswith(("Solver", "get_solver"))},
@@ -104,14 +113,6 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"{__name__}.{name}")
     if name in _HOMES:
         return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-    if name in ("NCCL", "set_solver_count", "set_solver_rank", "set_multiprocess"):
-        raise AttributeError(
-            f"caffe.{name} is not needed: Grouphead starts and connects the workers itself; "
-            "train with `grouphead run JOB --workers N`"
-        )
-    if name in ("Detector", "draw"):
-        instead = "`grouphead draw NET`" if name == "draw" else "Net.forward_all on your own crops"
-        raise AttributeError(f"Grouphead's pycaffe has no caffe.{name}; use {instead}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

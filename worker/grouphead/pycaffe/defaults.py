@@ -11,11 +11,13 @@ import numbers
 import os
 import secrets
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from grouphead.backends.selection import open_backend
 from grouphead.errors import InputError
+from grouphead.host import scripts
 from grouphead.layers.registry import layer_types
 from grouphead.runtime import blob
 from grouphead.runtime.memory import hook_device, hook_seed
@@ -35,9 +37,12 @@ class _Defaults:
     mode: int
     gpu: int
     seeds: Iterator[int]
+    rank: int = 0
+    count: int = 1
 
 
-_defaults = _Defaults(CPU, 0, itertools.count(secrets.randbelow(_SEEDS), _SEED_SPACING))
+_first_seed = (scripts.group and scripts.group.place.seed) or secrets.randbelow(_SEEDS)
+_defaults = _Defaults(CPU, 0, itertools.count(_first_seed, _SEED_SPACING))
 
 
 def set_mode_cpu() -> None:
@@ -69,6 +74,10 @@ def get_device() -> int:
 
 
 def device_name() -> str:
+    """Where `grouphead python` has given this process a device, the script has no say."""
+    if scripts.group is not None and (gpu := scripts.group.place.gpu) is not None:
+        scripts.group.bind()
+        return str(hook_device.get() or ("cuda:0" if gpu else "cpu"))
     return str(hook_device.get() or (f"cuda:{_defaults.gpu}" if _defaults.mode == GPU else "cpu"))
 
 
@@ -106,16 +115,51 @@ def layer_type_list() -> list[str]:
 
 def has_nccl() -> bool:
     """Whether there is a `caffe.NCCL` with which a script could connect its own processes."""
-    return False
+    return True
+
+
+def set_solver_count(count: int) -> None:
+    """The next solver is one of so many, in as many processes, which `NCCL` is to connect."""
+    if _whole_number(count, "set_solver_count") == 0:
+        raise InputError("set_solver_count takes a whole number from 1 up, not 0")
+    if count > 1 and scripts.group is not None and scripts.group.place.gpu is not None:
+        raise InputError(
+            "this script starts a process for each GPU itself; run it without --workers, --gpus "
+            "and --device"
+        )
+    _defaults.count = int(count)
+
+
+def set_solver_rank(rank: int) -> None:
+    _defaults.rank = _whole_number(rank, "set_solver_rank")
+
+
+def set_multiprocess(value: bool) -> None:
+    """Solvers that train together always have a process each."""
 
 
 def solver_count() -> int:
-    """One on any number of workers: the engine divides a data layer's batches among them."""
-    return 1
+    return _rank_and_count()[1]
 
 
 def solver_rank() -> int:
-    return 0
+    return _rank_and_count()[0]
+
+
+def _rank_and_count() -> tuple[int, int]:
+    """A layer is alone on any number of workers, since the engine divides its batches."""
+    group = scripts.group
+    if group is not None and group.place.size > 1 and hook_device.get() is None:
+        return group.place.rank, group.place.size
+    return _defaults.rank, _defaults.count
+
+
+def save_once(path: Path, write: Callable[[], object]) -> None:
+    """Of the workers that run a script, only rank 0 writes. A layer's own net is saved by each."""
+    if scripts.group is None or hook_device.get() is not None:
+        write()
+    else:
+        scripts.group.save(path, write)
 
 
 class _AnyBlob(type):

@@ -19,6 +19,7 @@ from grouphead.formats.caffe.hdf5 import write_hdf5_weights
 from grouphead.ir.shapes import describe
 from grouphead.ir.wiring import Value
 from grouphead.pycaffe import defaults
+from grouphead.pycaffe.nccl import NCCL
 from grouphead.runtime import net as engine
 from grouphead.runtime.input.data_layers import MemoryPart
 from grouphead.runtime.partial import PartialPasses
@@ -170,10 +171,12 @@ class Net:
 
     def save(self, filename: StrPath) -> None:
         """Writes a binary caffemodel, whatever the file is called."""
-        publish(expand_path(filename), encode_caffemodel(self._weights()))
+        path = expand_path(filename)
+        defaults.save_once(path, lambda: publish(path, encode_caffemodel(self._weights())))
 
     def save_hdf5(self, filename: StrPath) -> None:
-        write_hdf5_weights(expand_path(filename), self._weights())
+        path = expand_path(filename)
+        defaults.save_once(path, lambda: write_hdf5_weights(path, self._weights()))
 
     def before_forward(self, callback: LayerCallback) -> None:
         self._forward_callbacks.before.append(callback)
@@ -184,8 +187,9 @@ class Net:
     def before_backward(self, callback: LayerCallback) -> None:
         self._backward_callbacks.before.append(callback)
 
-    def after_backward(self, callback: LayerCallback) -> None:
-        self._backward_callbacks.after.append(callback)
+    def after_backward(self, callback: LayerCallback | NCCL) -> None:
+        if not isinstance(callback, NCCL):
+            self._backward_callbacks.after.append(callback)
 
     @property
     def _has_callbacks(self) -> bool:

@@ -3,14 +3,19 @@
 import logging
 import math
 from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
 from typing import Any, ClassVar
 
+from grouphead.comm.base import Communicator
 from grouphead.errors import InputError
 from grouphead.formats.caffe.prototxt import read_solver
-from grouphead.formats.caffe.solver_jobs import load_caffe_solver
 from grouphead.pycaffe import defaults
+from grouphead.pycaffe.nccl import NCCL
 from grouphead.pycaffe.net import Net
+from grouphead.pycaffe.teams import Team, new_team
 from grouphead.runs import solver as engine
+from grouphead.runs.caffe_snapshots import snapshot_paths
 from grouphead.runtime import net as engine_net
 from grouphead.spec.files import StrPath
 from grouphead.spec.job import JobSpec
@@ -74,6 +79,19 @@ class SolverParameter:
 class _EngineSolver(engine.Solver):
     _as_caffe = True
 
+    def __init__(self, job: JobSpec, team: Team) -> None:
+        self._team = team
+        super().__init__(job, device=defaults.device_name())
+        engine.add_hook(self, team)
+
+    def _connect(self) -> Communicator:
+        return self._team.connect(self._replica)
+
+    def snapshot(self, path: StrPath | None = None) -> Path:
+        state = Path(path or snapshot_paths(self._replica.job, self.iter)[1])
+        self._team.save(state, partial(super().snapshot, path))
+        return state
+
 
 class Solver:
     """Trains on the default device. As in pycaffe, the file's `solver_mode` has no say."""
@@ -82,10 +100,13 @@ class Solver:
 
     def __init__(self, filename: StrPath) -> None:
         defaults.show_log_by_default()
-        message, job = read_solver(filename).message, load_caffe_solver(filename).job
+        self._team = new_team()
+        message, job = read_solver(filename).message, self._team.load(filename)
+        message.iter_size *= self._team.repeats
         if message.random_seed < 0:
             job = job.model_copy(update={"seed": defaults.next_seed()})
-        self._solver = _EngineSolver(self._with_own_rule(job), device=defaults.device_name())
+        with self._team.building(self._with_own_rule(job)) as job:
+            self._solver = _EngineSolver(job, self._team)
         self._stepper = engine.stepper_of(self._solver)
         self._callbacks = _Callbacks(self._solver.net)
         engine.add_hook(self._solver, self._callbacks)
@@ -104,17 +125,19 @@ class Solver:
 
     def step(self, iters: int) -> None:
         self._refuse_layer_callbacks()
-        self._solver.step(iters)
+        with self._team.stepping(f"step({iters})", self.lr):
+            self._solver.step(iters)
 
     def solve(self, resume_file: StrPath | None = None) -> None:
         self._refuse_layer_callbacks()
         if resume_file is not None:
             self.restore(resume_file)
-        self._solver.solve()
+        with self._team.stepping("solve()", self.lr):
+            self._solver.solve()
 
     def apply_update(self) -> None:
         """Updates the weights from the parameters' diffs as they are, and counts a step."""
-        with engine_net.entered(self._solver.net):
+        with self._team.updating(self.lr), engine_net.entered(self._solver.net):
             self._stepper.apply_update()
 
     def snapshot(self) -> None:
@@ -126,8 +149,14 @@ class Solver:
     def share_weights(self, net: Net) -> None:
         net.share_with(self.net)
 
-    def add_callback(self, on_start: StepCallback, on_gradients_ready: StepCallback) -> None:
+    def add_callback(
+        self, on_start: StepCallback | NCCL, on_gradients_ready: StepCallback | None = None
+    ) -> None:
         """Each step calls the first before its passes, and the second before its update."""
+        if isinstance(on_start, NCCL):
+            return
+        if on_gradients_ready is None:
+            raise InputError("add_callback takes two functions, or a caffe.NCCL")
         self._callbacks.on_start.append(on_start)
         self._callbacks.on_gradients_ready.append(on_gradients_ready)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from grouphead.backends.base import Backend
 from grouphead.backends.selection import open_backend
-from grouphead.comm.base import SingleCommunicator
+from grouphead.comm.base import Communicator, SingleCommunicator
 from grouphead.compiler.segments import Keep
 from grouphead.errors import DeviceError, InputError
 from grouphead.formats.caffe.solver_jobs import is_caffe_solver, load_caffe_solver
@@ -63,7 +63,7 @@ class Solver:
         self._spec = job.solver
         with self._access():
             self._replica = Replica(job, backend, keep, as_caffe=self._as_caffe)
-            self._stepper = Stepper(self._replica, SingleCommunicator())
+            self._stepper = Stepper(self._replica, self._connect())
         self._versions = InPlaceVersions(self._replica.net)
         self._log = CaffeLog(self._replica, _log.info)
         self._added_hooks: list[Hook] = []
@@ -136,12 +136,18 @@ class Solver:
             checkpoint.restore(self._replica)
         self.test_results = {}
 
+    def _connect(self) -> Communicator:
+        return SingleCommunicator()
+
     @contextmanager
     def _loop(self) -> Iterator[Loop]:
         """Made for each call, since a hook that we kept would keep us and our memory alive."""
         hooks = [*self._added_hooks, self._log, _CaffesOrder(self)]
         with self._access():
-            yield Loop(self._stepper, hooks)
+            loop = Loop(self._stepper, hooks)
+            # Each rank makes all of a test's passes, since its script may look at what they leave.
+            loop.communicator = SingleCommunicator()
+            yield loop
 
 
 def add_hook(solver: Solver, hook: Hook) -> None:

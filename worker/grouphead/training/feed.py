@@ -36,6 +36,10 @@ class Feed:
         self._steps_seen = 0
         self._kept: dict[int, dict[Value, Slot]] = {}
 
+    def run_only_own_shards(self) -> None:
+        """For data layers that know their rank, and divide the samples among themselves."""
+        self._cursors = []
+
     @property
     def seconds_waited(self) -> float:
         """How long the net has waited for samples so far, less any time in Python layers."""

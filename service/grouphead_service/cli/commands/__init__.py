@@ -17,6 +17,7 @@ SUMMARIES = {
     "export": "write a trained model for Caffe or as ONNX",
     "import": "turn Caffe's solver or net into an editable YAML job",
     "caffe": "train, test, time or device_query, with the flags of Caffe's own tool",
+    "python": "run a script in which `import caffe` works, on one worker or several",
     "serve": "run a coordinator, with an agent for this host",
     "agent": "offer this host's devices to a coordinator",
     "token": "create, list or revoke a coordinator's tokens",
@@ -43,5 +44,6 @@ _BY_MODULE = {
     "jobs": "submit list status logs wait cancel resume download delete",
     "setup": "init schema completion",
     "caffe": "caffe",
+    "scripts": "python",
 }
 MODULES = {name: module for module, names in _BY_MODULE.items() for name in names.split()}

@@ -57,13 +57,21 @@ def is_caffe_solver(path: StrPath) -> bool:
 
 
 def load_caffe_solver(
-    path: StrPath, weights: Sequence[str] | None = None, state: StateChange | None = None
+    path: StrPath,
+    weights: Sequence[str] | None = None,
+    state: StateChange | None = None,
+    repeats: int = 1,
 ) -> SolverJob:
-    """`weights` replace those that the file names, and `state` adds to its `train_state`."""
+    """`weights` replace those that the file names, and `state` adds to its `train_state`.
+
+    `repeats` multiplies its `iter_size`.
+    """
     path = expand_path(path)
     parsed = read_solver(path)
     message, origin = parsed.message, parsed.origin
     _tell_of_unused_fields(parsed)
+    if repeats > 1:
+        message.iter_size *= repeats
     iter_size = validate(_Passes, {"iter_size": message.iter_size}, origin).iter_size
     net, states = _read_nets(parsed, path, state or StateChange())
     solver = validate(SolverSpec, _solver_settings(parsed, path) | states, origin)

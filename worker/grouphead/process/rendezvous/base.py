@@ -38,20 +38,27 @@ class SharedFailure(Exception):  # noqa: N818
         self.failure = failure
 
 
-class Rendezvous(Protocol):
-    """A rank calls these in order, and `fail` at any time. The rendezvous holds the deadlines."""
-
-    has_peers: bool
-    """Whether an error here could now be the effect of another rank's."""
+class Meeting(Protocol):
+    """What a rank needs in order to join its group, whether for a job or for a script."""
 
     def bind(self) -> None:
         """Sets what libraries read as they load: the GPU, the thread counts and the network."""
 
-    def assignment(self) -> Assignment:
-        """The job that all the ranks train, once its output folder is ready."""
-
     def agree(self, parameter_hash: str, step: int, new_id: Callable[[], bytes]) -> bytes:
         """Waits until all ranks have built the same net, and gives what rank 0's `new_id` made."""
+
+
+class Rendezvous(Meeting, Protocol):
+    """A job's rank calls `bind`, `assignment`, `agree` and the rest in order, and `fail` any time.
+
+    The rendezvous holds the deadlines.
+    """
+
+    has_peers: bool
+    """Whether an error here could now be the effect of another rank's."""
+
+    def assignment(self) -> Assignment:
+        """The job that all the ranks train, once its output folder is ready."""
 
     def training(self, meter: "ProgressMeter") -> AbstractContextManager[Callable[[], bool]]:
         """Reports progress meanwhile. It gives a function that says whether to stop."""

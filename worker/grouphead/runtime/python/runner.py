@@ -13,10 +13,12 @@ from grouphead.backends.base import Backend
 from grouphead.compiler.gradients import LayerGradients
 from grouphead.compiler.graph import Node
 from grouphead.errors import InputError, LayerError
+from grouphead.host import scripts
 from grouphead.ir.wiring import Value
 from grouphead.layers.external import Python
 from grouphead.runtime.blob import Blob, blob_over, slot_of
 from grouphead.runtime.memory import HostCopies, SyncedMemory, hook_access, hook_device
+from grouphead.runtime.python import generators
 from grouphead.runtime.python.diffs import BottomDiff, Hooks, LayerParameter
 from grouphead.runtime.python.layer import BlobList, Layer, LayerContext, describe_missing_hook
 from grouphead.runtime.segment import LayerProgress
@@ -57,6 +59,7 @@ class PythonLayer:
             if own is not source
         ]
         self._hooks = Hooks()
+        self._restore_generators: Callable[[], None] | None = None
         self._bottom_diffs = {
             own: BottomDiff(self._hooks, is_private=not self._as_caffe)
             for own in self._bottoms
@@ -196,6 +199,9 @@ class PythonLayer:
                 self._call_hooks(hooks)
         finally:
             self._hooks.running = ""
+            if self._restore_generators:
+                self._restore_generators()
+                self._restore_generators = None
             for parameter in self._parameters:
                 parameter.after_hooks()
             if self._hooks.opened:
@@ -263,9 +269,16 @@ class PythonLayer:
     def _seed_generators(self, purpose: int) -> None:
         # Python hashes a tuple of integers alike in every process.
         context = self._context
-        key = hash((self._seed, context.step, context.shard, self.node.random_stream, purpose))
-        random.seed(key)
-        np.random.seed(key & 0xFFFFFFFF)
+        turn = context.step, context.shard, self.node.random_stream, purpose
+        key = hash((self._seed, *turn))
+        if not (self._as_caffe and scripts.group):
+            self._restore_generators = scripts.group and generators.keep()
+            random.seed(key)
+            np.random.seed(key & 0xFFFFFFFF)
+        elif context.num_shards > 1 and (self.node.bottoms or self.instance.sharded):
+            # A script's layers share its generators, as in Caffe. But this pass may be one that
+            # other workers skip, and their generators must stay alike.
+            self._restore_generators = generators.branch(turn)
         if self._is_gpu:
             context.xp.random.seed(key & 0xFFFFFFFF)
 
