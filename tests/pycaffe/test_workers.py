@@ -256,7 +256,7 @@ def test_each_stage_may_train_in_a_child_process():
         ("sys.exit()", "but worker 1 exited with status 0"),
         ("solver.step(3)", "but worker 1 calls step(3)"),
         ("layers.Pass.action = lambda *_: os._exit(0)", "status 0 in the middle of a solver's"),
-        ("layers.Pass.action = lambda *_: {}['key']", "layer \"pass\": forward raised KeyError"),
+        ("layers.Pass.action = lambda *_: {}['key']", 'layer "pass": forward raised KeyError'),
     ],
 )
 def test_a_rank_that_parts_from_the_others_ends_all(fault, message):
@@ -321,7 +321,11 @@ def test_a_script_is_run_as_python_runs_it(flags):
             text=True,
             env=environment(),
         )
-        return done.returncode, done.stdout, done.stderr.replace("Running on 2 workers on cpu\n", "")
+        return (
+            done.returncode,
+            done.stdout,
+            done.stderr.replace("Running on 2 workers on cpu\n", ""),
+        )
 
     for words in (["tools/show.py", "fail", "--gpus"], ["-m", "tools.show", "-u", "--", "x"]):
         assert outcome("-m", "grouphead_service", "python", *flags, *words) == outcome(*words)

@@ -1,7 +1,6 @@
 """Builds a graph on a back end, and runs its passes."""
 
 import copy
-import random
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -21,6 +20,7 @@ from grouphead.compiler.segments import Keep, partition
 from grouphead.compiler.shapes import infer
 from grouphead.compiler.weights import Weights, match_weights
 from grouphead.errors import InputError
+from grouphead.host import scripts
 from grouphead.ir.ops import PooledMap, UnpooledLoop
 from grouphead.ir.shapes import Shape, describe
 from grouphead.ir.wiring import Value
@@ -30,6 +30,7 @@ from grouphead.runtime.input.data_layers import DataPart, SourcePart, create_par
 from grouphead.runtime.input.sources import NetData, check_labels
 from grouphead.runtime.memory import SyncedMemory, refresh_held
 from grouphead.runtime.parameters import FlatParameters, Parameters
+from grouphead.runtime.python import generators
 from grouphead.runtime.python.runner import PythonLayer
 from grouphead.runtime.segment import Arena, LayerProgress, Segment
 from grouphead.runtime.shape_cache import ShapeCache
@@ -418,6 +419,8 @@ class Access:
     def __call__(self) -> Iterator[None]:
         # Nets that are still being built may turn out to have Python layers.
         seeds = not self.executors or any(each.python_layers for each in self.executors)
+        # Under `grouphead python` the layers draw from the script's generators, as in Caffe.
+        seeds = seeds and scripts.group is None
         with self._lock, self._backend.activate(), _own_generators() if seeds else nullcontext():
             yield
             if self._backend.device.is_gpu:
@@ -428,9 +431,8 @@ class Access:
 @contextmanager
 def _own_generators() -> Iterator[None]:
     """The global generators are seeded for each Python layer; the caller gets its own back."""
-    python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
+    restore = generators.keep()
     try:
         yield
     finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+        restore()
