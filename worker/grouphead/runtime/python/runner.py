@@ -272,7 +272,7 @@ class PythonLayer:
         turn = context.step, context.shard, self.node.random_stream, purpose
         key = hash((self._seed, *turn))
         if not (self._as_caffe and scripts.group):
-            self._restore_generators = scripts.group and generators.keep()
+            self._restore_generators = generators.keep() if scripts.group else None
             random.seed(key)
             np.random.seed(key & 0xFFFFFFFF)
         elif context.num_shards > 1 and (self.node.bottoms or self.instance.sharded):
