@@ -44,7 +44,10 @@ class _GivenPhase:
 
 
 class Layer(layer.Layer):
-    """A `grouphead.Layer` that gets Caffe's rules where the two differ."""
+    """A `grouphead.Layer` that gets Caffe's rules where the two differ.
+
+    It too may have `forward_gpu`, `backward_gpu`, `state_dict` and `load_state_dict`.
+    """
 
     _as_caffe = True
 
