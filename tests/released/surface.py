@@ -134,7 +134,7 @@ def _instances():
         ]
     blobs = [made[0].blobs["data"], made[2].blobs["data"]]
     return {type(each): each for each in made + blobs} | {
-        grouphead.Layer: made[1].net.layer("gain")
+        base: made[1].net.layer("gain") for base in (grouphead.Layer, pycaffe.Layer)
     }
 
 
