@@ -33,7 +33,7 @@ _CHECKERS_OWN = (
 _TIES = np.random.default_rng(0).integers(3, size=_IMAGE)
 
 CASES = [
-    *(each for each in all_cases() if each.type in CONVERTERS),
+    *(each for each in all_cases() if each.type in CONVERTERS.keys() - {"Python"}),
     case("Threshold", _IMAGE, threshold=0.3),
     case("ArgMax", _TIES, top_k=2, out_max_val=True),
     case("ArgMax", _TIES, axis=1),

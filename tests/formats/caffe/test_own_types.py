@@ -122,7 +122,7 @@ def test_mistakes_in_fields_are_refused(write):
 
 
 def test_mutated_files_are_read_or_refused(tmp_path):
-    assert_survives_mutation(named, tmp_path / "net.prototxt", _NET.encode())
+    assert_survives_mutation(named, tmp_path / "net.prototxt", _NET.encode(), count=100)
 
 
 @pytest.mark.parametrize("fields", ["", "focal_loss_param { gamma: 2 }"])

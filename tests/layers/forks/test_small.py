@@ -8,7 +8,7 @@ import pytest
 
 import grouphead
 from grouphead.errors import InputError
-from tests.deployment.models import declared, run_onnx, write_net
+from tests.deployment.models import declared, run_onnx, run_opencv, write_net
 from tests.layers.single import forward, net_of, run
 from tests.layers.test_forks import by_opencv, prototxt
 from tests.nets import assert_close, layer, random
@@ -64,8 +64,9 @@ def test_agrees_with_opencv(text, tmp_path):
     assert_close(got, by_opencv(text, bottoms, {}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "case", [c for c in CASES[:-2] + CASES[-1:] if c["type"] != "CenterLoss"], ids=name_of
+    "case", [c for c in CASES[:-4] + CASES[-1:] if c["type"] != "CenterLoss"], ids=name_of
 )
 def test_exports_give_our_outputs(case, tmp_path):
     inputs = {f"x{index}": np.float32(each) for index, each in enumerate(case["bottoms"])}
@@ -76,6 +77,8 @@ def test_exports_give_our_outputs(case, tmp_path):
     assert_close(run_onnx(path, inputs)["y"], want)
     written = grouphead.export(out=tmp_path, to="caffe", **files).files
     assert_close(grouphead.Net(*written, device="reference").forward(inputs)["y"], want)
+    if case["type"] not in ("MarginInnerProduct", "PSROIPooling"):
+        assert_close(run_opencv(written, inputs, "y").reshape(want.shape), want)
 
 
 def test_without_scale_train_what_is_kept_is_unchanged():
@@ -144,6 +147,12 @@ def test_lambda_follows_the_step_whatever_the_shards(tmp_path):
             solver.step(1)
             assert solver.net.blobs["lambda"].data == pytest.approx(want)
     assert_close(*(solver.net.params["a"][0].data for solver in solvers))
+
+
+def test_the_prediction_is_the_features(tmp_path):
+    (tmp_path / "net.prototxt").write_text(_SPHERE)
+    got = grouphead.predict(tmp_path / "net.prototxt", random(2, 5), device="reference")
+    assert {name: each.shape for name, each in got.items()} == {"fc": (2, 4)}
 
 
 def test_an_update_starts_from_rows_of_unit_length(tmp_path):

@@ -157,6 +157,15 @@ def _clip(layer: CaffeLayer) -> Layers:
         yield from _chain(layer, _line(1, -low), relu, _line(-1, high - low), relu, _line(-1, high))
 
 
+def _axpy(layer: CaffeLayer) -> Layers:
+    """BVLC Caffe lacks it, and OpenCV scales the third bottom in place of the second."""
+    a, x, y = layer.bottom
+    flat, scaled = f"{layer.name}/1", f"{layer.name}/2"
+    yield CaffeLayer(flat, "Flatten", [a], [flat], {})
+    yield CaffeLayer(scaled, "Scale", [x, flat], [scaled], {"axis": 0})
+    yield CaffeLayer(layer.name, "Eltwise", [scaled, y], layer.top, {})
+
+
 def _dropout(layer: CaffeLayer) -> Layers:
     """Only one fork knows `scale_train`."""
     own, plain = layer.settings, layer.but(scale_train=None)
@@ -232,6 +241,7 @@ def _permute(layer: CaffeLayer) -> Layers:
 REWRITES: Mapping[str, Callable[[CaffeLayer], Layers]] = {
     **dict.fromkeys(("Convolution", "ConvolutionDepthwise", "Deconvolution"), _convolution),
     **dict.fromkeys(("NVCaffeBatchNorm", "PSPNetBN", "SegNetBN"), _fork_batch_norm),
+    "Axpy": _axpy,
     "Bias": _affine,
     "Clip": _clip,
     "Concat": _concat,

@@ -13,8 +13,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from grouphead.deployment.models import Model
+from grouphead.formats.caffe.own_types import own_types
 from grouphead.runs.folder import OutputFolder
 from grouphead.runtime.net import Net, entered
+from grouphead.spec.forks import fork_of_environment
 
 _MOST_NETS = 16
 _MOST_BYTES = 1 << 30
@@ -61,7 +63,7 @@ def take(key: Hashable) -> Loaded | None:
     """The latest net that was kept under the key, unless a file of its model has changed."""
     while True:
         with _lock:
-            found = next((each for each in reversed(_idle) if each.key == key), None)
+            found = next((each for each in reversed(_idle) if each.key == _in_full(key)), None)
             if found is None:
                 return None
             _idle.remove(found)
@@ -84,7 +86,7 @@ def load(key: Hashable, paths: list[Path], read: Callable[[], Model]) -> Loaded:
     stamps = _stamps(others) | stamps
     is_settled = all(_is_older(stamp[0], start) for stamp in stamps.values() if stamp)
     can_keep = is_settled and not _runs_user_code(model)
-    return Loaded(key, model, paths + others, stamps if can_keep else None, notices)
+    return Loaded(_in_full(key), model, paths + others, stamps if can_keep else None, notices)
 
 
 def keep(loaded: Loaded) -> None:
@@ -124,6 +126,11 @@ def _bytes_held(net: Net) -> int:
         memories = {slot.data for slot in slots} | {each.arena.memory for each in executor.segments}
         constants = sum(each.constants.nbytes for each in executor.segments)
         return constants + sum(each.size for each in memories) * executor.backend.dtype.itemsize
+
+
+def _in_full(key: Hashable) -> Hashable:
+    """With the settings that change what a prototxt means."""
+    return key, fork_of_environment(), tuple(own_types().items())
 
 
 def _runs_user_code(model: Model) -> bool:

@@ -7,6 +7,7 @@ from grouphead.compiler.graph import SOURCE_LAYER, Graph, Node, build_graph
 from grouphead.errors import InputError, suggest
 from grouphead.ir.wiring import Value
 from grouphead.layers.data import DataLayer, DummyData
+from grouphead.layers.forks.faces import MarginInnerProduct
 from grouphead.spec.net import LayerSpec, NetSpec, Phase
 
 _PROBABILITIES = {
@@ -115,6 +116,12 @@ def _predictions(graph: Graph, sources: Sequence[Node]) -> list[Value]:
         if value.name == "label" and (judged or not _is_declared(graph.nodes[value.producer]))
     }
     labels |= named_so - _ancestors(graph, (judged[n] for n in judged if _is_builtin_judge(n)))
+    # Its scores are only for training, and the net is deployed for the features that it reads.
+    labels |= fed & {
+        node.bottoms[1]
+        for node in graph.nodes
+        if judged and isinstance(node.layer, MarginInnerProduct)
+    }
     unusable = set(labels)
     kept = []
     for node in graph.nodes:

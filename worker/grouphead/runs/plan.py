@@ -30,6 +30,7 @@ from grouphead.runs.takeover import PendingStart
 from grouphead.spec.base import Origin
 from grouphead.spec.documents import Document
 from grouphead.spec.files import StrPath, expand_path, read_text
+from grouphead.spec.forks import FORKS
 from grouphead.spec.job import JobSpec
 from grouphead.spec.net import Phase
 from grouphead.spec.schedule import describe_rate_jump
@@ -229,6 +230,10 @@ def _resumed(job: JobSpec, folder: OutputFolder) -> tuple[JobSpec, int, bool]:
     batch_size = stored.get("batch_size")
     if job.origin.lacks("batch_size") and isinstance(batch_size, int) and batch_size > 0:
         job = job.model_copy(update={"batch_size": batch_size})
+    # It may have come from a variable that this shell lacks.
+    fork = net.get("fork") if isinstance(net := stored.get("net"), dict) else None
+    if job.net.fork is None and fork in FORKS:
+        job = job.model_copy(update={"net": job.net.model_copy(update={"fork": fork})})
     if (job.batch_size, job.shard_size) == (batch_size, shard_size):
         _require_whole_shards(job)
     job = job.with_batch_settled()
@@ -252,6 +257,7 @@ def _resumed(job: JobSpec, folder: OutputFolder) -> tuple[JobSpec, int, bool]:
             _unplaced(each.get("data")) for each in (current, stored)
         )
     changed = [key for key in _DECIDING_FIELDS if _differ(current.get(key), stored.get(key))]
+    changed += ["net.fork"] * (job.net.fork != fork)
     changed += _changed_layers(job, current, stored)[:_MOST_NAMED]
     before = _earlier_solver(stored, folder) or job.solver
     moved = (key for key in _UPDATE_FIELDS if getattr(before, key) != getattr(job.solver, key))

@@ -27,13 +27,14 @@ ForkName = Lower[
         "ssd",
     ]
 ]
+FORKS = get_args(get_args(ForkName)[0])
 
 
 def fork_of_environment() -> str | None:
     """It is read with a net's file. The net then carries it, to workers and into output folders."""
-    name, known = os.environ.get(FORK_VARIABLE, "").strip().lower(), get_args(get_args(ForkName)[0])
-    if name and name not in known:
-        raise InputError(f'{FORK_VARIABLE} names an unknown fork, "{name}"; {suggest(name, known)}')
+    name = os.environ.get(FORK_VARIABLE, "").strip().lower()
+    if name and name not in FORKS:
+        raise InputError(f'{FORK_VARIABLE} names an unknown fork, "{name}"; {suggest(name, FORKS)}')
     return name or None
 
 

@@ -61,9 +61,14 @@ def read_fields(param_str: str, /, **defaults: Any) -> SimpleNamespace:
     return SimpleNamespace(**defaults | given)
 
 
+def own_types() -> dict[str, str]:
+    """The `module:Class` of each type that this process registers for all its nets."""
+    return _types_of_environment() | _registered
+
+
 def with_own_types(text: str, file: str, given: Mapping[str, str]) -> str:
     """The text of a net or a solver, in which all else stays on its line."""
-    sources = (_types_of_environment(), _registered, given)
+    sources = (own_types(), given)
     types = {name.lower(): where for each in sources for name, where in each.items()}
     if not types:
         return text
