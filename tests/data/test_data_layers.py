@@ -132,7 +132,6 @@ def test_a_net_is_wired_without_its_data():
     assert not infer_graph(graph).shapes
     assert 'folder "absent" does not exist' in refusal(net_of, source)
     assert "LevelDB is not supported" in refusal(net_of, source | {"backend": "LEVELDB"})
-    assert '"WindowData" is not supported' in refusal(net_of, source | {"type": "WindowData"})
 
 
 def test_a_prototxts_paths_start_at_the_current_folder_or_else_at_its_own(tmp_path, monkeypatch):
@@ -145,6 +144,23 @@ def test_a_prototxts_paths_start_at_the_current_folder_or_else_at_its_own(tmp_pa
     for label, folder in enumerate(["nets/db", "db"]):
         write_lmdb(tmp_path / folder, [datum(IMAGES[0], label)])
         assert grouphead.Net("nets/net.prototxt", device="reference").forward()["l"] == [label]
+
+
+@pytest.mark.parametrize(
+    ("line", "tops", "note"),
+    [
+        ("a.png 1.75", ["data", "label"], "list.txt:1: as in Caffe, the label 1.75 is cut to 1"),
+        ("a.png", ["data", "label"], "has no labels, so as in Caffe each is 0"),
+        ("a.png", ["data"], ""),
+        ("a.png 1.0", ["data", "label"], ""),
+    ],
+)
+def test_labels_that_caffe_changes_are_noted(line, tops, note, tmp_path, caplog):
+    (tmp_path / "a.png").write_bytes(encoded(pixels(2, 2, 3)))
+    (tmp_path / "list.txt").write_text(line)
+    net_of({"name": "d", "type": "ImageData", "top": tops, "source": str(tmp_path / "list.txt")})
+    assert note in caplog.text
+    assert bool(caplog.text) == bool(note)
 
 
 def write_job(folder, labels=(0, 1, 2, 1) * 5):

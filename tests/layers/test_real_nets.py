@@ -50,10 +50,6 @@ def test_shapes_are_caffes(path):
 )
 def test_other_nets_are_wired_without_their_data_or_modules(path):
     net = load_net(path)
-    if "WindowData" in {layer.type for layer in net.layers}:
-        with pytest.raises(InputError, match=r':\d+: layer "data": type "WindowData" is not supp'):
-            build_graph(net, Phase.TRAIN)
-        return
     if status(path) == "needs_stage":
         with pytest.raises(InputError, match='layer "flatdata": nothing feeds bottom "data"'):
             build_graph(net, Phase.TEST)

@@ -73,7 +73,7 @@ def assert_start_with(lines, starts):
     assert [line[: len(start)] for line, start in zip(lines, starts, strict=True)] == starts
 
 
-_FOREIGN = """layer { name: "a" type: "WindowData" top: "x" }
+_FOREIGN = """layer { name: "a" type: "VideoData" top: "x" }
 layer { name: "b" type: "Warp" bottom: "x" }
 layer { name: "c" type: "Convolutoin" bottom: "x" top: "y" }
 """
@@ -83,7 +83,7 @@ def test_unknown_types_are_listed_at_once(tmp_path):
     assert_start_with(
         faults(tmp_path, "net.prototxt", _FOREIGN),
         [
-            ':1: layer "a": type "WindowData" is not supported; cut',
+            ':1: layer "a": type "VideoData" is from SSD',
             ':2: layer "b": unknown type "Warp"; if it is from a fork',
             ':3: layer "c": unknown type "Convolutoin"; did you mean "Convolution"?',
         ],
@@ -97,7 +97,7 @@ def test_unknown_types_fields_and_choices_share_one_list(tmp_path):
     assert_start_with(
         faults(tmp_path, "net.prototxt", _FOREIGN + more),
         [
-            ':1: type "WindowData"',
+            ':1: type "VideoData"',
             ':2: unknown type "Warp"',
             ':3: unknown type "Convolutoin"',
             ':4: type "FlowWarp" is from FlowNet',

@@ -158,7 +158,6 @@ def test_a_prototxt_is_known_by_its_content(read, text):
         ("FULL } }", "FULL }", '15: this block is never closed; add its "}"'),
         ("FULL } }", "FULL } } }", "16: expected the name of a field, but found '}'"),
         ('type: "Convolution"', "", '3: layer "conv": it has no type'),
-        ("param { lr_mult: 0.1 }", "blobs { data: 1 }", '5: layer "conv": weights inside a proto'),
         (
             "input_shape { dim: [1, 3, 8, 8] }",
             "input_dim: 1",

@@ -4,12 +4,14 @@ import hashlib
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from grouphead.compiler.graph import Graph, Node
 from grouphead.errors import InputError
+from grouphead.formats.caffe.definitions import net_definition
 from grouphead.ir.shapes import Shape, describe
 from grouphead.layers.base import DeclaredParameter
-from grouphead.layers.fillers import Filler
+from grouphead.layers.fillers import Filler, GivenValues
 from grouphead.spec.net import LayerSpec, ParamSpec
 
 
@@ -101,6 +103,14 @@ def build_table(
     return ParameterTable(tuple(entries), uses)
 
 
+def caffe_definition(graph: Graph, table: ParameterTable) -> Any:
+    """Less any layer that has no weights but the name of one that has, on which Caffe aborts."""
+    taken = {node.name for node in table.uses}
+    weighted = {node.position for node in table.uses}
+    layers = [n.spec for n in graph.nodes if n.position in weighted or n.name not in taken]
+    return net_definition(graph.spec.name, graph.phase, layers)
+
+
 def require_distinct_names(layers_with_parameters: Iterable[LayerSpec]) -> None:
     names = set()
     for spec in layers_with_parameters:
@@ -145,11 +155,23 @@ def _entry(claims: Sequence[_Claim], default_filler: Filler) -> StoredParameter:
         index=owner.index,
         shared_name=owner.spec.name,
         shape=owner.parameter.shape,
-        filler=owner.parameter.filler or default_filler,
+        filler=_given_values(owner) or owner.parameter.filler or default_filler,
         lr_mult=lr_mult,
         decay_mult=_multiplier(claims, "decay_mult", 1),
         retention=math.prod(kept) if kept else None,
     )
+
+
+def _given_values(claim: _Claim) -> Filler | None:
+    values, shape = claim.spec.values, claim.parameter.shape
+    if values is not None and len(values) != math.prod(shape):
+        raise claim.node.spec.error(
+            f"parameter {claim.index} is {describe(shape)}, but {len(values):,} value(s) are "
+            f"written for it; give {math.prod(shape):,}",
+            "param",
+            claim.index,
+        )
+    return None if values is None else GivenValues(values=values)
 
 
 def _check_sharing(owner: _Claim, claim: _Claim) -> None:

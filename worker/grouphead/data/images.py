@@ -32,6 +32,8 @@ _UNREAD_SUFFIXES = frozenset(
 
 # Pillow knows more formats, and hands some of them to other programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "JPEG2000", "AVIF")
+_OPENCV_FORMATS = ("JPEG", "PNG", "BMP", "PPM", "TIFF", "WEBP")
+_AS_STORED = {"exif", "transparency"}
 _HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 _INSTALL_HEIC = "install Grouphead's heic extra"
 _CHANNELS = {"Gray": 1, "YCbCr": 3, "RGB": 3}
@@ -93,6 +95,7 @@ def read_image(
     where: Location | None = None,
     notes: Notes | None = None,
     unchanged_since: int | None = None,
+    as_caffe: bool = False,
 ) -> NDArray[np.uint8]:
     """`notes` gets any doubts. `unchanged_since` is a time in nanoseconds."""
     doubt = functools.partial(notes.about_image, f'"{path}"') if notes else _no_matter
@@ -106,7 +109,8 @@ def read_image(
             )
         content = file.read(size)
     try:
-        return decode_image(content, is_color, channel_order, doubt)
+        decode = decode_as_caffe if as_caffe else decode_image
+        return decode(content, is_color, channel_order, doubt)
     except NoDecoderError as error:
         raise InputError(f'"{path}" {error}', where) from None
     except BadImageError as error:
@@ -145,6 +149,38 @@ def decode_image(
     if is_corrupt:
         doubt(_CORRUPT)
     return pixels
+
+
+def decode_as_caffe(
+    content: bytes, is_color: bool | None, channel_order: str, doubt: Doubt = _no_matter
+) -> NDArray[np.uint8]:
+    """For Caffe's data layers. Where `is_color` is None the image is as stored: it keeps its
+    alpha, and is not turned. Grey levels that are made from colours are OpenCV's."""
+    if is_color or plain_jpeg_shape(content) or not _needs_opencv(content, is_color):
+        return decode_image(content, is_color, channel_order, doubt)
+    import cv2
+
+    flag = cv2.IMREAD_UNCHANGED if is_color is None else cv2.IMREAD_GRAYSCALE
+    pixels = cv2.imdecode(np.frombuffer(content, np.uint8), flag)
+    if pixels is None or pixels.dtype != np.uint8:
+        return decode_image(content, is_color, channel_order, doubt)
+    if pixels.max() < _NEARLY_BLACK or pixels.min() == pixels.max():
+        # Only Pillow can tell whether the picture was in what has been dropped.
+        decode_image(content, is_color, channel_order, doubt)
+    return np.atleast_3d(pixels).transpose(2, 0, 1)
+
+
+def _needs_opencv(content: bytes, is_color: bool | None) -> bool:
+    """Whether `decode_image` would give other pixels. It reads little more than the header."""
+    try:
+        with Image.open(io.BytesIO(content), formats=_OPENCV_FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                return False
+            if is_color is None:
+                return image.mode not in ("L", "RGB") or bool(image.info.keys() & _AS_STORED)
+            return Image.getmodebase(image.mode) != "L" and image.format != "JPEG"
+    except Exception:  # `decode_image` meets the same error, and words it.
+        return False
 
 
 def plain_jpeg_shape(content: bytes) -> tuple[int, int, int] | None:

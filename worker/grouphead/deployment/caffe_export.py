@@ -41,7 +41,8 @@ def caffe_files(frozen: FrozenNet) -> list[bytes]:
     )
     comments = "".join(f"# {' '.join(note.split())}\n" for note in frozen.notes)
     prototxt = comments + text_format.MessageToString(net, as_utf8=True)
-    return [prototxt.encode(), encode_caffemodel({layer.name: layer.weights for layer in layers})]
+    weights = {layer.name: layer.weights for layer in layers}
+    return [prototxt.encode(), encode_caffemodel(weights, net)]
 
 
 def _layers(frozen: FrozenNet, kinds: dict[Node, str]) -> Iterator[CaffeLayer]:

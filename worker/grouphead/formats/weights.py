@@ -1,7 +1,7 @@
 """A net's parameters by layer name, in a safetensors file or a caffemodel, binary or HDF5."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -57,12 +57,18 @@ def weights_step(path: StrPath) -> int | None:
 
 
 def write_weights(
-    path: StrPath, weights: Mapping[str, Sequence[NDArray[Any]]], step: int | None = None
+    path: StrPath,
+    weights: Mapping[str, Sequence[NDArray[Any]]],
+    step: int | None = None,
+    define: Callable[[], Any] = lambda: None,
 ) -> None:
-    """Publish a caffemodel, binary or HDF5, if the suffix says so, and otherwise safetensors."""
+    """Publish a caffemodel, binary or HDF5, if the suffix says so, and otherwise safetensors.
+
+    `define` gives the net's NetParameter, which only a binary caffemodel holds.
+    """
     path = expand_path(path)
     if path.suffix.lower() == ".caffemodel":
-        publish(path, encode_caffemodel(weights))
+        publish(path, encode_caffemodel(weights, define()))
         return
     if path.suffix.lower() in (".h5", ".hdf5"):
         write_hdf5_weights(path, weights)

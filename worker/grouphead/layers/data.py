@@ -2,9 +2,10 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import field_validator, model_validator
+import numpy as np
+from pydantic import Field, field_validator, model_validator
 
 from grouphead.ir.shapes import Shape
 from grouphead.layers.base import ANY_NUMBER, LayerType, ShapeError
@@ -130,6 +131,45 @@ class ImageData(_Streamed):
             **self._shared_settings(**as_caffe if self.new_height else {}),
         )
         return spec, ("data", "label")[: len(tops)]
+
+
+@register
+class WindowData(FileData):
+    """R-CNN's windows, drawn at random from those that `source` lists and warped to `crop_size`.
+
+    The last `fg_fraction` of a batch have an overlap of at least `fg_threshold`. The others have
+    one below `bg_threshold`, and the label 0. `context_pad` pixels of each side show what lies
+    around the window, which `crop_mode: square` first widens. `cache_images` has no effect.
+    """
+
+    top_count: ClassVar = range(2, 3)
+    crop_size: Annotated[Side, Field(ge=1)]
+    fg_threshold: float = 0.5
+    bg_threshold: float = 0.5
+    fg_fraction: Annotated[float, Field(ge=0, le=1)] = 0.25
+    context_pad: Count = 0
+    crop_mode: str = "warp"
+    cache_images: bool = False
+    root_folder: str = ""
+
+    @property
+    def counts(self) -> tuple[int, int]:
+        """The windows of background in a batch, and those of objects."""
+        objects = int(np.float32(self.batch_size) * np.float32(self.fg_fraction))
+        return self.batch_size - objects, objects
+
+    @model_validator(mode="after")
+    def _suits_windows(self) -> Self:
+        if 2 * self.context_pad >= self.crop_size:
+            raise ValueError(f"context_pad leaves nothing of crop_size {self.crop_size}; lower it")
+        if self.resize or self.pad or self.shuffle or len(self.scale) > 1:
+            raise ValueError("windows take no resize, pad or shuffle, and one scale; remove that")
+        return self
+
+    def describe_source(self, tops: Sequence[str]) -> tuple[SourceSpec, Sequence[str]]:
+        """As it would treat whole images, which is what a prediction is given."""
+        settings = self._shared_settings(resize=(self.crop_size,) * 2, antialias=False)
+        return ImageListSource(format="image_list", **settings), ("data", "label")
 
 
 @register

@@ -71,6 +71,15 @@ class Filler(Spec):
         return max(fans[self.variance_norm], 1)
 
 
+class GivenValues(Filler):
+    """Those that the net's own file holds."""
+
+    values: tuple[float, ...]
+
+    def _values(self, shape: Shape, rng: np.random.Generator) -> Any:
+        return np.reshape(self.values, shape)
+
+
 def _tent(length: int) -> NDArray[Any]:
     """The weights of linear interpolation by a factor of half of `length`, rounded up."""
     factor = math.ceil(length / 2)

@@ -12,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from grouphead.compiler.parameters import caffe_definition
 from grouphead.errors import InputError, suggest
 from grouphead.formats.atomic import publish
 from grouphead.formats.caffe.caffemodel import Weights, encode_caffemodel
@@ -172,7 +173,9 @@ class Net:
     def save(self, filename: StrPath) -> None:
         """Writes a binary caffemodel, whatever the file is called."""
         path = expand_path(filename)
-        defaults.save_once(path, lambda: publish(path, encode_caffemodel(self._weights())))
+        with engine.entered(self._net) as executor:
+            layers = caffe_definition(executor.graph, executor.parameters.table)
+        defaults.save_once(path, lambda: publish(path, encode_caffemodel(self._weights(), layers)))
 
     def save_hdf5(self, filename: StrPath) -> None:
         path = expand_path(filename)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from grouphead.compiler.parameters import caffe_definition
 from grouphead.compiler.weights import Weights
 from grouphead.errors import InputError, Location
 from grouphead.formats.caffe.paths import find_file
@@ -71,7 +72,7 @@ def write_snapshot(
         for entry in table.entries
     ]
     model.parent.mkdir(parents=True, exist_ok=True)
-    write_weights(model, weights)
+    write_weights(model, weights, define=lambda: caffe_definition(replica.net.graph, table))
     drops = rate_drops(solver, max(checkpoint.step - 1, 0))
     write_solverstate(state, SolverState(checkpoint.step, str(model), history, drops))
     log.snapshot(model, state)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from grouphead.backends.base import Device, Numerics
 from grouphead.backends.selection import open_backend
 from grouphead.compiler.graph import Node, build_graph
+from grouphead.compiler.parameters import caffe_definition
 from grouphead.compiler.segments import Keep
 from grouphead.compiler.weights import WeightReport, Weights, match_weights
 from grouphead.errors import InputError, Location
@@ -252,7 +254,9 @@ class Net:
     def save(self, path: StrPath) -> None:
         """Writes the weights: a caffemodel if the name ends so or in .h5, otherwise safetensors."""
         with self._access():
-            write_weights(path, self._executor.parameters.by_layer())
+            parameters, graph = self._executor.parameters, self._executor.graph
+            define = functools.partial(caffe_definition, graph, parameters.table)
+            write_weights(path, parameters.by_layer(), define=define)
 
     def share_with(self, other: Net) -> None:
         """Makes the layers that `other` has too use its weights themselves, and not copies."""

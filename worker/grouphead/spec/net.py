@@ -91,12 +91,16 @@ class StateRule(Spec):
 
 
 class ParamSpec(Spec):
-    """How one of a layer's parameters learns. Parameters of the same `name` are one."""
+    """How one of a layer's parameters learns. Parameters of the same `name` are one.
+
+    It starts from `values`, if they are given, and not from its filler.
+    """
 
     name: str = ""
     share_mode: Upper[Literal["STRICT", "PERMISSIVE"]] = "STRICT"
     lr_mult: float | None = None
     decay_mult: float | None = None
+    values: Repeated[float] | None = None
 
 
 class LayerSpec(Placed):

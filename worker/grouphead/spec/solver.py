@@ -1,17 +1,32 @@
 """The solver's settings, under Caffe's names."""
 
+import math
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+from pydantic_core import PydanticKnownError
 
 from grouphead.spec.base import Count, Lower, Name, PositiveCount, Repeated, Spec, Upper
 from grouphead.spec.net import NetState
 
 SolverType = Literal["SGD", "Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam", "AdamW"]
 _Policy = Literal["fixed", "step", "exp", "inv", "multistep", "poly", "sigmoid", "cosine"]
-_Share = Annotated[float, Field(ge=0, lt=1)]
 
 MAX_TEST_NETS = 64
+
+# Zero, or a number that float32 flushes to it, would divide zero by zero.
+LEAST_DELTA = 1e-30
+
+USUAL_RANGES: dict[str, tuple[float, float]] = {
+    "base_lr": (0.0, math.inf),
+    "momentum": (0.0, 1.0),
+    "momentum2": (0.0, 1.0),
+    "rms_decay": (0.0, 1.0),
+    "delta": (LEAST_DELTA, math.inf),
+    "weight_decay": (0.0, math.inf),
+    "stepsize": (1, math.inf),
+}
+"""From the first number to below the second. Any other value is probably a mistake."""
 
 POLICY_NEEDS = {
     "step": ("gamma", "stepsize"),
@@ -23,9 +38,27 @@ POLICY_NEEDS = {
 }
 
 
+def is_usual(name: str, value: float) -> bool:
+    least, limit = USUAL_RANGES.get(name, (-math.inf, math.inf))
+    return least <= value < limit
+
+
 def _spelt_as_caffe_does(value: Any) -> Any:
     spellings = {name.lower(): name for name in get_args(SolverType)}
     return spellings.get(value.lower(), value) if isinstance(value, str) else value
+
+
+def _may_be_unusual(name: str, value: float, earlier: dict[str, Any]) -> bool:
+    """Not where Caffe refuses it too, or where every update would be NaN."""
+    is_adam = earlier.get("type") in ("Adam", "AdamW")
+    is_possible = {
+        "momentum": not is_adam or abs(value) < 1,
+        "momentum2": abs(value) <= 1,
+        "rms_decay": False,
+        "delta": abs(value) >= LEAST_DELTA,
+        "stepsize": earlier.get("lr_policy") != "step",
+    }
+    return bool(earlier.get("unusual_values")) and is_possible.get(name, True)
 
 
 class StateChange(Spec):
@@ -48,21 +81,21 @@ class SolverSpec(Spec):
     `caffe_log`, Caffe's log is written too, and `test_compute_loss` adds the total loss to it.
     """
 
+    unusual_values: bool = False
     type: Annotated[SolverType, BeforeValidator(_spelt_as_caffe_does)] = "SGD"
-    base_lr: Annotated[float, Field(ge=0)]
+    base_lr: float
     max_iter: Count
-    momentum: _Share = 0
-    momentum2: _Share = 0.999
-    rms_decay: _Share = 0.99
-    # Zero, or a number that float32 flushes to it, would divide zero by zero.
-    delta: Annotated[float, Field(ge=1e-30)] = 1e-8
-    weight_decay: Annotated[float, Field(ge=0)] = 0
+    momentum: float = 0
+    momentum2: float = 0.999
+    rms_decay: float = 0.99
+    delta: float = 1e-8
+    weight_decay: float = 0
     regularization_type: Upper[Literal["L1", "L2"]] = "L2"
     clip_gradients: float | None = None
     lr_policy: Lower[_Policy] = "fixed"
     gamma: float | None = None
     power: float | None = None
-    stepsize: PositiveCount | None = None
+    stepsize: Annotated[int, Field(ge=-(2**31), lt=2**31)] | None = None
     stepvalue: Repeated[Count] | None = None
     min_lr: Annotated[float, Field(ge=0)] = 0
     warmup_iter: Count = 0
@@ -92,6 +125,17 @@ class SolverSpec(Spec):
     def is_snapshot_due(self, step: int) -> bool:
         return self.snapshot > 0 and step % self.snapshot == 0
 
+    @field_validator(*USUAL_RANGES)
+    @classmethod
+    def _is_in_range(cls, value: float | None, info: ValidationInfo) -> float | None:
+        name = str(info.field_name)
+        if value is None or is_usual(name, value) or _may_be_unusual(name, value, info.data):
+            return value
+        least, limit = USUAL_RANGES[name]
+        if value < least:
+            raise PydanticKnownError("greater_than_equal", {"ge": least})
+        raise PydanticKnownError("less_than", {"lt": limit})
+
     @model_validator(mode="before")
     @classmethod
     def _adamw_has_momentum(cls, given: Any) -> Any:
@@ -107,7 +151,7 @@ class SolverSpec(Spec):
             raise ValueError(f'lr_policy "{self.lr_policy}" needs {" and ".join(missing)}; add it')
         if self.momentum and self.type in ("AdaGrad", "RMSProp"):
             raise ValueError(f"{self.type} has no momentum; remove it")
-        if self.min_lr > self.base_lr:
+        if self.min_lr > max(self.base_lr, 0):
             raise ValueError(f"min_lr {self.min_lr:g} is above base_lr {self.base_lr:g}; lower it")
         if self.test_state and self.test_iter and len(self.test_state) != len(self.test_iter):
             raise ValueError(

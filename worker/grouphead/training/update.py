@@ -160,6 +160,8 @@ def _corrections(solver: SolverSpec, step: int) -> tuple[float, float]:
 
     Caffe adds `delta` to the root of the squares as they are, and AdamW's authors to the corrected.
     """
+    if solver.type not in ("Adam", "AdamW"):
+        return 1, solver.delta
     root = math.sqrt(1 - solver.momentum2 ** (step + 1))
     delta = solver.delta * root if solver.type == "AdamW" else solver.delta
     return root / (1 - solver.momentum ** (step + 1)), delta

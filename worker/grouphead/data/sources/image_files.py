@@ -1,6 +1,7 @@
 """Data sets of image files: Caffe's lists, and a folder for each class."""
 
 import os
+import re
 import stat
 import time
 from array import array
@@ -18,7 +19,7 @@ from grouphead.data.notes import Note, Notes
 from grouphead.data.randomness import Indices, SampleKey
 from grouphead.data.sources.base import DamagedImageError, SkippedFile, Stored, spread
 from grouphead.errors import InputError, Location, suggest
-from grouphead.formats.image_lists import composed, read_image_list
+from grouphead.formats.image_lists import composed, path_prefix, read_image_list
 from grouphead.formats.listings import listed_path
 from grouphead.spec.base import Origin
 from grouphead.spec.data import ImageFolderSource, ImageListSource
@@ -42,6 +43,8 @@ class ImageFiles(EncodedSource):
     """
 
     decodes = True
+    has_own_labels = True
+    """Caffe's layer makes them up for a list that has none."""
 
     def __init__(
         self, catalogue: _Catalogue, spec: _Spec, where: Origin, checked: Iterable[int] = ()
@@ -111,6 +114,7 @@ class ImageFiles(EncodedSource):
                 channel_order=spec.channel_order,
                 notes=notes,
                 unchanged_since=self._made,
+                as_caffe="as_caffe" in self._catalogue,
             )
         except DamagedImageError as error:
             raise DamagedImageError(f"the sample at index {index}: {error}", where) from None
@@ -169,15 +173,35 @@ def open_image_list(spec: ImageListSource, where: Origin, in_layer: bool) -> Ima
             place,
         )
     catalogue = catalogue_of_list(entries, labels, lines, start)
+    if in_layer:
+        whole, doubt = _labels_as_caffe(spec, entries, labels, lines)
+        catalogue = {**catalogue, "label": whole, "as_caffe": np.ones(1)}
+        doubts += doubt
     checked = (*range(min(len(entries), FILES_CHECKED)), len(entries) - 1)
     source = ImageFiles(catalogue, spec, where, checked)
-    source.class_names = classes or None
-    if not labels:
+    source.class_names, source.has_own_labels = classes or None, bool(labels)
+    if not (labels or in_layer):
         fix = "add them, or if they are unknown use `grouphead predict` on the images"
         source.unusable = {"label": InputError(f'"{spec.path}" has no labels; {fix}', place)}
-    for doubt in doubts:
-        source.notes.add(Note(doubt, doubt))
+    for each in doubts:
+        source.notes.add(Note(each, each))
     return source
+
+
+def _labels_as_caffe(
+    spec: ImageListSource, entries: Sequence[str], labels: Sequence[float], lines: Sequence[int]
+) -> tuple[NDArray[np.float32], list[str]]:
+    """With any doubt about them. Caffe takes the whole number that begins a line's last word."""
+    if not labels:
+        prefix = path_prefix(spec)
+        starts = (re.match(r"[-+]?[0-9]{1,9}", each.removeprefix(prefix)) for each in entries)
+        return np.array([int(each[0]) if each else 0 for each in starts], np.float32), []
+    whole = np.trunc(labels) + 0
+    return whole.astype(np.float32), [
+        f"{spec.path}:{lines[index]}: as in Caffe, the label {labels[index]:g} is cut to "
+        f"{whole[index]:g}; to keep fractions, read the list in the job's data, or use HDF5"
+        for index in np.flatnonzero(whole != labels)[:1]
+    ]
 
 
 def catalogue_of_list(

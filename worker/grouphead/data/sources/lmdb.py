@@ -38,14 +38,22 @@ _Datum = caffe_messages.Datum
 
 
 class DatumSource(EncodedSource):
-    """The catalogue has the `stamp` that the file had when the worker opened it."""
+    """The catalogue has the `stamp` that the file had when the worker opened it, and says whether
+    images are decoded `as_caffe` does it."""
 
     def __init__(
-        self, spec: LmdbSource, where: Origin, catalogue: Mapping[str, NDArray[Any]] | None = None
+        self,
+        spec: LmdbSource,
+        where: Origin,
+        catalogue: Mapping[str, NDArray[Any]] | None = None,
+        as_caffe: bool = False,
     ) -> None:
         self._spec, self.where = spec, where
         self._database = open_database(spec.path, where.locate("path"))
-        self._catalogue = catalogue or {"stamp": np.array(stamp(self._database.status()))}
+        self._catalogue = catalogue or {
+            "stamp": np.array(stamp(self._database.status())),
+            "as_caffe": np.array([as_caffe]),
+        }
         self.decodes, self.is_color = self._datum(0).encoded, spec.is_color
         self.skips_damage = self.decodes and spec.on_damage == "skip"
         if spec.decoder == "gpu" and not self.decodes:
@@ -138,11 +146,17 @@ class DatumSource(EncodedSource):
 
     def _values(self, index: int, datum: Any, notes: Notes | None = None) -> NDArray[Any]:
         if datum.encoded:
-            from grouphead.data.images import BadImageError, NoDecoderError, decode_image
+            from grouphead.data.images import (
+                BadImageError,
+                NoDecoderError,
+                decode_as_caffe,
+                decode_image,
+            )
 
             try:
                 doubt = functools.partial(self._doubt, notes, index)
-                return decode_image(datum.data, self._spec.is_color, "bgr", doubt)
+                decode = decode_as_caffe if self._catalogue["as_caffe"][0] else decode_image
+                return decode(datum.data, self._spec.is_color, "bgr", doubt)
             except BadImageError as error:
                 kind = InputError if isinstance(error, NoDecoderError) else DamagedImageError
                 raise kind(f"{self._name(index)} {error}", self.where.locate("path")) from None

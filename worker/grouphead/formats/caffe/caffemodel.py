@@ -1,6 +1,7 @@
 """Weights in Caffe's binary form."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, BinaryIO
 
@@ -22,6 +23,7 @@ _SCHEMA = build_schema(
     "weights",
     """
     message Net
+      1 name bytes  # so that it is written first, as in Caffe's files
       100 layer Layer repeated
       2 layers V1Layer repeated
     message Layer
@@ -66,8 +68,9 @@ def read_caffemodel(stream: BinaryIO, file: str) -> Weights:
     if not layers:
         raise _foreign(file)
     weights = {}
-    for layer in (each for each in layers if each.blobs):
-        name = layer.name.decode(errors="replace")
+    layers = [each for each in layers if each.blobs]
+    names = distinct_names([each.name.decode(errors="replace") for each in layers])
+    for name, layer in zip(names, layers, strict=True):
         weights[name] = [
             _array(blob, f'blob {index} of layer "{name}" in "{file}"')
             for index, blob in enumerate(layer.blobs)
@@ -75,13 +78,26 @@ def read_caffemodel(stream: BinaryIO, file: str) -> Weights:
     return weights
 
 
-def encode_caffemodel(weights: Mapping[str, Sequence[NDArray[Any]]]) -> bytes:
+def distinct_names(names: Sequence[str]) -> list[str]:
+    """Of layers that share a name the last keeps it, as in pycaffe, and the others are numbered."""
+    counts, seen, distinct = Counter(names), Counter[str](), []
+    for name in names:
+        seen[name] += 1
+        distinct.append(name if seen[name] == counts[name] else f"{name}#{seen[name]}")
+    return distinct
+
+
+def encode_caffemodel(
+    weights: Mapping[str, Sequence[NDArray[Any]]], definition: Any = None
+) -> bytes:
+    """`definition` is the net's NetParameter, or None where only the weights are known."""
     size = sum(4 * blob.size + 2**10 for blobs in weights.values() for blob in blobs)
     if size > MAX_CAFFEMODEL_BYTES:
         raise InputError("these weights are over a caffemodel's limit of 2 GiB; use .safetensors")
-    net = _Net()
+    net = _Net.FromString(definition.SerializeToString() if definition else b"")
+    layers = {layer.name.decode(): layer for layer in net.layer}
     for name, blobs in weights.items():
-        layer = net.layer.add(name=name.encode())
+        layer = layers[name] if name in layers else net.layer.add(name=name.encode())
         for values in blobs:
             layer.blobs.add().MergeFromString(encode_blob(values))
     encoded: bytes = net.SerializeToString()

@@ -1,6 +1,8 @@
 """Caffe's HDF5 files. h5py is slow to import, so it is loaded only for such a file."""
 
+import functools
 import io
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -84,8 +86,30 @@ def read_hdf5_weights(path: StrPath) -> Weights:
 
 
 def write_hdf5_weights(path: StrPath, weights: Mapping[str, Sequence[NDArray[Any]]]) -> None:
+    _check_names(tuple(weights))
     with writing_hdf5(path) as file:
         data = file.create_group("data")
         for layer, blobs in weights.items():
             for index, values in enumerate(blobs):
                 data.require_group(layer)[str(index)] = np.asarray(values, np.float32)
+
+
+@functools.cache
+def _check_names(layers: tuple[str, ...]) -> None:
+    """HDF5 takes a name for a path. A run that saves many times is told once."""
+    for layer in layers:
+        above, _, last = layer.rpartition("/")
+        if (
+            {"", "."} & set(layer.split("/"))
+            or "\0" in layer
+            or (above in layers and last.isdigit())
+        ):
+            raise InputError(
+                "an HDF5 file cannot hold this name; rename the layer, or save a binary caffemodel",
+                layer=layer,
+            )
+    if nested := [layer for layer in layers if "/" in layer]:
+        logging.getLogger("grouphead").warning(
+            f"Caffe cannot load HDF5 weights for the {len(nested)} layer(s) with a slash in their "
+            f'name, such as "{nested[0]}", though Grouphead can; for Caffe, save in binary form'
+        )

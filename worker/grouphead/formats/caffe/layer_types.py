@@ -88,7 +88,6 @@ _WITHOUT_OPTIONS = (
     "Silence",
     "Split",
 )
-_UNSUPPORTED = {"windowdata": "cut the windows out beforehand, or in a Python layer"}
 
 _MISSING_BY_FORK = {
     "C3D's fork": "Convolution3D Pooling3D",
@@ -108,9 +107,7 @@ _FORK_OF_MISSING = {
     name.lower(): fork for fork, names in _MISSING_BY_FORK.items() for name in names.split()
 }
 
-SUPPORTED_TYPES = tuple(
-    name for name in (*_MESSAGES, *_WITHOUT_OPTIONS) if name.lower() not in _UNSUPPORTED
-)
+SUPPORTED_TYPES = (*_MESSAGES, *_WITHOUT_OPTIONS)
 """The types of Caffe and its forks that the engine has."""
 
 # The V1 names that are not simply the current name's words in upper case.
@@ -149,8 +146,6 @@ def option_messages(layer_type: str) -> list[str]:
 
 def explain_type(name: str, known: Iterable[str]) -> str:
     """The message for a type that is not among the known ones."""
-    if name.lower() in _UNSUPPORTED:
-        return f'type "{name}" is not supported; {_UNSUPPORTED[name.lower()]}'
     how = f"register a Python class for it, with net.layer_types or {TYPES_VARIABLE}"
     if fork := _FORK_OF_MISSING.get(name.lower()):
         return f'type "{name}" is from {fork}, and is not built in; {how}'

@@ -1,6 +1,8 @@
 """A net from Caffe's NetParameter. Older definitions are upgraded first, as Caffe does it."""
 
+import logging
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 from grouphead.errors import InputError, suggest
@@ -11,6 +13,7 @@ from grouphead.formats.caffe.layer_types import (
     type_from_v1,
     v1_type_from_v0,
 )
+from grouphead.formats.caffe.odd_layers import plain_layers
 from grouphead.formats.caffe.prototxt import Parsed, plain_fields
 from grouphead.formats.protobuf_schema import is_repeated
 from grouphead.spec.base import Origin
@@ -74,23 +77,33 @@ def _items(parsed: Parsed, field: str) -> list[Parsed]:
 def _inputs(parsed: Parsed) -> list[Parsed]:
     """The net's own inputs as one Input layer, or as none."""
     net, origin = parsed.message, parsed.origin
-    if not (net.input or net.input_shape or net.input_dim):
-        return []
-    shapes = [list(shape.dim) for shape in net.input_shape]
-    shapes += [net.input_dim[start : start + 4] for start in range(0, len(net.input_dim), 4)]
+    shapes = [list(shape.dim) for shape in net.input_shape] or [
+        net.input_dim[start : start + 4] for start in range(0, len(net.input_dim) - 3, 4)
+    ]
     key = "input_shape" if net.input_shape else "input_dim" if net.input_dim else "input"
-    if len(shapes) != len(net.input) or len(net.input_dim) not in (0, 4 * len(net.input)):
+    # Caffe drops shapes that have no input, and inputs if there is no shape at all.
+    if not net.input or (key == "input" and not _needed_inputs(net)):
+        return []
+    if len(shapes) < len(net.input):
         raise InputError(
             f"the net has {len(net.input)} input(s), {len(net.input_shape)} input_shape(s) and "
             f"{len(net.input_dim)} input_dim(s); give each input one input_shape or four input_dim",
             origin.locate(key),
         )
     layer = caffe_messages.LayerParameter(name="input", type="Input", top=net.input)
-    for shape in shapes:
+    for shape in shapes[: len(net.input)]:
         layer.input_param.shape.add(dim=shape)
     options = origin.at(key).with_parts({"shape": origin.at(key).with_parts({})})
     parts = {"top": origin.at("input"), "input_param": options}
     return [Parsed(layer, origin.at("input").with_parts(parts))]
+
+
+def _needed_inputs(net: Any) -> set[str]:
+    """The inputs that a layer reads, and that none makes."""
+    layers = [*net.layer, *net.layers]
+    read = {bottom for layer in layers for bottom in layer.bottom}
+    made = {top for layer in layers for top in layer.top if top not in layer.bottom}
+    return set(net.input) & read - made
 
 
 def _fold_padding(layers: list[Parsed]) -> list[Parsed]:
@@ -190,12 +203,13 @@ def net_from_message(parsed: Parsed, python_path: Sequence[str]) -> NetSpec:
     message, origin = upgraded.message, upgraded.origin
     if not message.layer:
         raise InputError('the net has no layers; add a "layer { ... }" block', origin.locate())
+    if message.debug_info:
+        logging.getLogger("grouphead").warning(
+            f"{origin.locate('debug_info')}: a net's debug_info has no effect; set the solver's"
+        )
     settings = {
         "name": message.name,
-        "layers": [
-            _layer(Parsed(layer, origin.at("layer", index)))
-            for index, layer in enumerate(message.layer)
-        ],
+        "layers": plain_layers([_layer(each) for each in _items(upgraded, "layer")]),
         "state": plain_fields(message.state),
         "force_backward": message.force_backward,
         "default_filler": "constant",
@@ -210,13 +224,12 @@ def _layer(parsed: Parsed) -> LayerSpec:
     message, origin = parsed.message, parsed.origin
     if not message.type:
         raise InputError('it has no type; add "type: ..."', origin.locate(), layer=message.name)
-    if message.blobs:
-        raise InputError(
-            "weights inside a prototxt are not read; save them in a caffemodel",
-            origin.locate("blobs"),
-            layer=message.name,
-        )
     fields = plain_fields(message)
+    if message.blobs:
+        fields["param"] = [
+            param | {"values": blob.get("double_data") or blob.get("data", ())} if blob else param
+            for param, blob in zip_longest(fields.get("param", ()), fields["blobs"], fillvalue={})
+        ]
     settings = {key: value for key, value in fields.items() if key in LAYER_KEYS}
     parts = {key: part for key, part in origin.parts.items() if key in LAYER_KEYS}
     options = {}
@@ -225,7 +238,9 @@ def _layer(parsed: Parsed) -> LayerSpec:
         # Caffe reads a data layer's transform from transform_param alone, but SegNet does not.
         is_data = "transform_param" in homes and home not in _TRANSFORM_HOMES
         for key, value in fields.get(home, {}).items():
-            if not (is_data and key in TRANSFORM_FIELDS):
+            # Only WindowData takes its scale from its own message, and from no other.
+            is_own_scale = key == "scale" and "window_data_param" in homes
+            if is_data if is_own_scale else not (is_data and key in TRANSFORM_FIELDS):
                 name = option_name(home, key)
                 options[name], parts[name] = value, origin.at(home, key)
     origin = origin.with_parts(parts)

@@ -16,6 +16,7 @@ _PATH_OPTIONS = {
     "hdf5data": ("source", "mean_file"),
     "imagedata": ("source", "mean_file", "root_folder"),
     "infogainloss": ("source",),
+    "windowdata": ("source", "mean_file", "root_folder"),
 }
 
 

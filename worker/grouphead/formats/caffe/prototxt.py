@@ -205,7 +205,10 @@ class _Scanner:
 
     def _word(self, field: Any) -> str:
         """The current token, as the library spells a number, boolean or enum."""
-        word = self._tokens.token.strip("'\"").strip()
+        # In Caffe's parser a minus is a token of its own, so space may follow it.
+        if is_negative := self._tokens.token == "-":
+            self._tokens.NextToken()
+        word = "-" * is_negative + self._tokens.token.strip("'\"").strip()
         if field.enum_type is not None:
             return self._enum_name(field, word)
         is_real = field.type in (FieldDescriptor.TYPE_FLOAT, FieldDescriptor.TYPE_DOUBLE)

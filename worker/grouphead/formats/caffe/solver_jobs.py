@@ -11,21 +11,19 @@ from grouphead.formats.caffe.net_merging import merge_nets
 from grouphead.formats.caffe.nets import net_from_message
 from grouphead.formats.caffe.paths import find_file, snapshot_prefix, with_data_found
 from grouphead.formats.caffe.prototxt import Parsed, is_solver_text, plain_fields, read_solver
+from grouphead.formats.caffe.solver_values import solver_values
 from grouphead.formats.net_files import SearchPath, read_net
 from grouphead.spec.base import Origin, PositiveCount, Spec
 from grouphead.spec.documents import Document
 from grouphead.spec.files import StrPath, expand_path, read_text
 from grouphead.spec.job import JobSpec
 from grouphead.spec.net import NetSpec, NetState
-from grouphead.spec.solver import POLICY_NEEDS, SolverSpec, StateChange
+from grouphead.spec.solver import SolverSpec, StateChange
 from grouphead.spec.validation import validate
 
 _log = logging.getLogger("grouphead")
 
 _TRAIN_NET_FIELDS = ("net", "net_param", "train_net", "train_net_param")
-# Where Caffe's default is not a job's.
-_CAFFE_DEFAULTS = {"max_iter": 0, "display": 0, "test_initialization": True}
-_ABSENT_POLICY_FIELDS = {"gamma": 0, "power": 0, "stepvalue": ()}
 
 
 class _Passes(Spec):
@@ -108,23 +106,8 @@ def describe_batch(job: JobSpec) -> str:
 
 
 def _solver_settings(parsed: Parsed, path: Path) -> dict[str, Any]:
-    message = parsed.message
-    given = {k: v for k, v in plain_fields(message).items() if k in SolverSpec.model_fields}
-    needs = POLICY_NEEDS.get(message.lr_policy.lower(), ())
-    if "stepsize" not in needs:
-        given.pop("stepsize", None)
-    for name, value in _ABSENT_POLICY_FIELDS.items():
-        if name in needs and name not in given:
-            given[name] = value
-            _log.warning(
-                f'{parsed.origin.locate("lr_policy")}: lr_policy "{message.lr_policy}" has no '
-                f"{name}; as in Caffe, it is taken as {'0' if value == 0 else 'empty'}"
-            )
-    if given.get("clip_gradients", -1) >= 0:
-        # Caffe clips the sum over iter_size, and a job the mean.
-        given["clip_gradients"] /= message.iter_size
-    given["snapshot_prefix"] = str(snapshot_prefix(message.snapshot_prefix, path))
-    return _CAFFE_DEFAULTS | given | {"caffe_log": True}
+    prefix = snapshot_prefix(parsed.message.snapshot_prefix, path)
+    return solver_values(parsed) | {"snapshot_prefix": str(prefix), "caffe_log": True}
 
 
 def _tell_of_unused_fields(parsed: Parsed) -> None:

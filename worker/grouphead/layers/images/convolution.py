@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from grouphead.ir import ops
+from grouphead.ir.expressions import Constant
 from grouphead.ir.shapes import Shape, describe
 from grouphead.ir.tensors import Tensor
 from grouphead.layers.base import (
@@ -15,6 +16,7 @@ from grouphead.layers.base import (
     Operands,
     Ops,
     ShapeError,
+    box,
     canonical_axis,
     require_same_shapes,
 )
@@ -59,7 +61,10 @@ class _Sliding(LayerType):
     def _top_image(self, image: Shape) -> Shape:
         extent, geometry = self._extent(len(image)), self._geometry(len(image))
         axes = zip(image, extent, geometry.pad, geometry.stride, strict=True)
-        output = [(length + 2 * pad - span) // stride + 1 for length, span, pad, stride in axes]
+        # Caffe's division rounds towards zero, so a kernel may overhang by less than its stride.
+        output = [
+            math.trunc((length + 2 * pad - span) / stride) + 1 for length, span, pad, stride in axes
+        ]
         if any(length < 1 for length in output):
             raise ShapeError(
                 f"a kernel that spans {describe(extent)} does not fit an image of "
@@ -109,8 +114,18 @@ class _Filtering(_Sliding):
     def forward(self, io: Operands) -> Ops:
         geometry, weights = self._lifted_geometry(io), self._filters(io.param[0])
         bias = io.param[1] if self.bias_term else None
-        for x, y in zip(io.bottom, io.top, strict=True):
-            yield ops.ConvForward(geometry, self._image(x), weights, bias, self._image(y))
+        for index, (x, y) in enumerate(zip(io.bottom, io.top, strict=True)):
+            image = self._image(x)
+            sides = zip(
+                image.shape[2:], weights.shape[2:], geometry.dilation, geometry.pad, strict=True
+            )
+            needed = [max(side, gap * (taps - 1) + 1 - 2 * pad) for side, taps, gap, pad in sides]
+            if tuple(needed) != image.shape[2:]:
+                padded = io.scratch(f"overhung {index}", (*image.shape[:2], *needed))
+                yield ops.Map(padded, Constant(0))
+                yield ops.Map(box(padded, (0,) * len(needed), image.shape[2:]), image)
+                image = padded
+            yield ops.ConvForward(geometry, image, weights, bias, self._image(y))
 
     def _groups(self, channels: int) -> int:
         return self.group

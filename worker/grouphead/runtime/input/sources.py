@@ -11,13 +11,14 @@ from pathlib import Path
 from grouphead.compiler.graph import Graph, Node
 from grouphead.compiler.shapes import KnownShapes, check_size, infer_graph
 from grouphead.data.batches import Epochs, Shards
+from grouphead.data.notes import Note
 from grouphead.data.randomness import layer_generator
 from grouphead.data.sources.opening import open_source
 from grouphead.formats.caffe.paths import find_layer_files
 from grouphead.ir.shapes import Shape
 from grouphead.ir.wiring import Value
 from grouphead.layers.classification import Labelled
-from grouphead.layers.data import Data, FileData, ImageData
+from grouphead.layers.data import Data, FileData, ImageData, WindowData
 from grouphead.spec.base import Origin
 from grouphead.spec.boxes import BOXES, AnnotatedSource
 from grouphead.spec.net import Phase
@@ -47,11 +48,25 @@ class BoxData(NetData):
 def open_layer_data(node: Node, seed: int = 0) -> NetData:
     layer = _with_files_found(node)
     spec, blobs = layer.describe_source(node.spec.top)
+    if isinstance(layer, WindowData):
+        from grouphead.data.sources.windows import WindowDraws, WindowFiles
+
+        windows = WindowFiles(layer, source_origin(node))
+        draws = WindowDraws(windows, seed, layer.batch_size, layer, node.random_stream)
+        data = NetData(draws, dict(zip(node.tops, blobs, strict=True)))
+        check_size(node, data.shapes.values())
+        return data
     source = open_source(spec, source_origin(node), in_layer=True)
     # Caffe gives a batch the size of its first image, so a batch of one may have any size.
     source.sizes_may_vary = layer.batch_size == 1
     if not set(blobs) <= set(source.shapes):
         raise node.spec.error(f'"{layer.source}" has no labels; add them, or drop a top', "top")
+    if len(blobs) > 1 and not getattr(source, "has_own_labels", True):
+        doubt = (
+            f'"{layer.source}" has no labels, so as in Caffe each is 0, or the number that begins '
+            "its line; add them, or drop the second top"
+        )
+        source.notes.add(Note(doubt, doubt))
     skip = 0
     if isinstance(layer, ImageData) and layer.rand_skip:
         skip = int(layer_generator(seed, node.random_stream).integers(layer.rand_skip))
