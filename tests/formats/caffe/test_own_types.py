@@ -118,6 +118,7 @@ def test_mistakes_in_fields_are_refused(write):
     assert "takes one value" in refusal(grouphead.read_fields, '{"gain": [1, 2]}', gain=1)
     assert grouphead.read_fields('{"sizes": 3}', sizes=[], gain=1).sizes == [3]
     assert ":5: " in refusal(named, write(_NET.replace("inner", "gain")))
+    assert "module:Class" in refusal(load_net, {"path": "a", "layer_types": {"A": "a.py"}})
     assert "top level" in refusal(grouphead.register_layer, "Warp", type("Local", (), {}))
 
 

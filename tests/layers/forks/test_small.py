@@ -127,7 +127,7 @@ layer { name: "loss" type: "SoftmaxWithLoss" bottom: "a" bottom: "label" top: "l
 """
 
 
-def sphere_solver(folder, **settings):
+def sphere_solver(folder, device="reference", **settings):
     np.savez(folder / "d.npz", data=random(8, 5), label=np.arange(8) % 3)
     (folder / "net.prototxt").write_text(_SPHERE)
     job = {
@@ -137,7 +137,7 @@ def sphere_solver(folder, **settings):
         "solver": {"base_lr": 0.1, "max_iter": 9},
     }
     (folder / "job.yaml").write_text(json.dumps(job | settings))
-    return grouphead.Solver(folder / "job.yaml", device="reference")
+    return grouphead.Solver(folder / "job.yaml", device=device)
 
 
 def test_lambda_follows_the_step_whatever_the_shards(tmp_path):
@@ -147,6 +147,15 @@ def test_lambda_follows_the_step_whatever_the_shards(tmp_path):
             solver.step(1)
             assert solver.net.blobs["lambda"].data == pytest.approx(want)
     assert_close(*(solver.net.params["a"][0].data for solver in solvers))
+
+
+@pytest.mark.slow
+def test_a_gpu_anneals_and_scales_as_the_reference_does(tmp_path, cuda_device):
+    solvers = [sphere_solver(tmp_path, device) for device in (cuda_device, "reference")]
+    for solver in solvers:
+        solver.step(3)
+        assert solver.net.blobs["lambda"].data == pytest.approx(5)
+    assert_close(*(solver.net.params["a"][0].data for solver in solvers), 1e-3)
 
 
 def test_the_prediction_is_the_features(tmp_path):

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from grouphead.errors import InputError, Location
 from grouphead.formats.caffe import messages as caffe_messages
 from grouphead.formats.caffe.nets import net_from_message
-from grouphead.formats.caffe.own_types import CLASS_PATTERN, with_own_types
+from grouphead.formats.caffe.own_types import check_class, with_own_types
 from grouphead.formats.caffe.paths import with_files_found
 from grouphead.formats.caffe.prototxt import Parsed, is_solver_text, parse_prototxt
 from grouphead.formats.yaml_layers import layer_document, read_layers
@@ -58,7 +58,7 @@ class SearchPath:
 
 class _NetFile(Spec):
     path: Name
-    layer_types: dict[Name, Annotated[str, Field(pattern=CLASS_PATTERN)]] = Field(
+    layer_types: dict[Name, Annotated[str, AfterValidator(check_class)]] = Field(
         default_factory=dict
     )
     fork: ForkName | None = None

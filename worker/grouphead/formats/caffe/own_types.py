@@ -21,8 +21,8 @@ from grouphead.spec.documents import MAX_DEPTH
 from grouphead.user_code.modules import public_names
 
 TYPES_VARIABLE = "GROUPHEAD_CAFFE_LAYERS"
-CLASS_PATTERN = r"^[\w.]+:\w+$"
 
+_CLASS = re.compile(r"[\w.]+:\w+")
 _TOKEN = re.compile(r"""#.*|"(?:\\.|[^"\\\n])*+"|'(?:\\.|[^'\\\n])*+'|[\w.+-]+|\S""")
 _CLOSERS = {"{": "}", "<": ">"}
 _registered: dict[str, str] = {}
@@ -61,6 +61,12 @@ def read_fields(param_str: str, /, **defaults: Any) -> SimpleNamespace:
     return SimpleNamespace(**defaults | given)
 
 
+def check_class(where: str) -> str:
+    if not _CLASS.fullmatch(where):
+        raise ValueError(f'"{where}" names no class; write "module:Class"')
+    return where
+
+
 def own_types() -> dict[str, str]:
     """The `module:Class` of each type that this process registers for all its nets."""
     return _types_of_environment() | _registered
@@ -86,7 +92,7 @@ def with_own_types(text: str, file: str, given: Mapping[str, str]) -> str:
 def _types_of_environment() -> dict[str, str]:
     items = [each.partition("=") for each in re.findall(r"[^,\s]+", os.getenv(TYPES_VARIABLE, ""))]
     for name, sign, where in items:
-        if not (name and re.match(CLASS_PATTERN, where)):
+        if not (name and _CLASS.fullmatch(where)):
             raise InputError(
                 f'{TYPES_VARIABLE} has "{name}{sign}{where}"; write Type=module:Class, with commas '
                 "between several"
