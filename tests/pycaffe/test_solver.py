@@ -1,5 +1,7 @@
 """`caffe.SGDSolver` and its kin, as scripts use them."""
 
+import re
+
 import h5py
 import numpy as np
 import pytest
@@ -245,8 +247,6 @@ def test_a_script_sees_caffes_log_unless_it_quietens_glog(level, is_shown):
     ("call", "cause"),
     [
         (lambda s: s.net.set_input_arrays(X, Y), "no MemoryData layer"),
-        (lambda s: s.net.share_with(s.test_nets[0]), "must own the weights"),
-        (lambda s: (s.net.after_backward(print), s.step(1)), "use add_callback"),
         (lambda s: setattr(s.param, "base_lr", -1), "from 0 up"),
         (lambda s: setattr(s.param, "max_iter", 9), "only base_lr can change"),
     ],
@@ -255,3 +255,107 @@ def test_misuse_names_the_fix(call, cause):
     solver = caffe.SGDSolver(solver_file(regression(), test_iter=[1], test_interval=9))
     with pytest.raises((InputError, AttributeError), match=cause):
         call(solver)
+
+
+def normalised(**options):
+    n = spec_with_inputs(data=X.shape, label=Y.shape)
+    n.bn = L.BatchNorm(n.data, moving_average_fraction=0.5, **options)
+    n.fc = dense(n.bn, 1)
+    n.loss = L.EuclideanLoss(n.fc, n.label)
+    return n
+
+
+def test_every_forward_pass_moves_the_statistics_whoever_makes_it(mode):
+    tests = {"test_iter": [1], "test_interval": 9}
+    solver = fed(caffe.SGDSolver(solver_file(normalised(use_global_stats=False), **tests)))
+    means, _, count = solver.net.params["bn"]
+    solver.net.forward()
+    solver.net.backward()
+    assert count.data[0] == 1
+    assert not means.diff.any()
+    solver.step(1)  # The test net's pass, and then the step's.
+    assert count.data[0] == 1.75
+    assert_close(means.data, 1.75 * X.mean(axis=0))
+
+
+def test_a_step_that_is_not_finite_leaves_the_statistics(mode):
+    solver = fed(caffe.SGDSolver(solver_file(normalised())))
+    solver.step(1)
+    solver.net.blobs["data"].data[0] = np.nan
+    with pytest.raises(TrainingError, match='layer "data"'):
+        solver.step(1)
+    assert_close(solver.net.params["bn"][0].data, X.mean(axis=0))
+
+
+@pytest.mark.parametrize("width", [3, 40_000])
+def test_after_a_step_a_diff_holds_the_update(mode, width):
+    n = regression(spec_with_inputs(data=(4, width), label=Y.shape))
+    solver = caffe.SGDSolver(solver_file(n, momentum=0.5, weight_decay=0.1, iter_size=2))
+    solver.net.blobs["label"].data[...] = Y
+    weights = solver.net.params["fc"][0]
+    first, diff = weights.data.copy(), weights.diff
+    solver.step(2)
+    assert_close(diff, 0.5 * 0.01 * first + 0.01 * 0.99 * first)
+
+
+def test_a_net_with_no_loss_learns_from_the_scripts_gradient(caplog):
+    n = spec_with_inputs(data=X.shape)
+    n.fc = dense(n.data, 1)
+    file = solver_file(n, display=1)
+    write("train.prototxt", f"force_backward: true\n{n.to_proto()}")
+    solver = caffe.SGDSolver(file)
+    assert "learns only from diffs that the script sets" in caplog.text
+    want = solver.net.params["fc"][1].data - 0.1 * Y.sum()
+    solver.net.blobs["fc"].diff[...] = Y
+    solver.step(1)
+    assert_close(solver.net.params["fc"][1].data, want)
+
+
+def test_the_logged_loss_has_the_weight_that_the_script_gives_it(caplog):
+    solver = fed(caffe.SGDSolver(solver_file(regression(), display=1, average_loss=5)))
+    caplog.set_level("INFO", "grouphead")
+    for weight in (1, 3):
+        want = weight * ((affine(solver.net, "fc", X) - Y) ** 2).sum() / 8
+        solver.net.blobs["loss"].diff[...] = weight
+        solver.step(1)
+        assert float(re.findall(r"iters\), loss = (\S+)", caplog.text)[-1]) == pytest.approx(
+            want, rel=1e-4
+        )
+
+
+def test_steps_and_passes_read_on_from_each_other_and_a_restore_goes_back():
+    with h5py.File("data.h5", "w") as file:
+        file["data"], file["label"] = random(9, 3), np.arange(9.0)[:, None]
+    n = caffe.NetSpec()
+    n.data, n.label = L.HDF5Data(source=write("list.txt", "data.h5"), batch_size=1, ntop=2)
+    solver = caffe.SGDSolver(solver_file(regression(n), iter_size=2, snapshot_prefix="model"))
+    rows = []
+    solver.net.after_backward(lambda at: at or rows.append(solver.net.blobs["label"].data.item()))
+    solver.step(1)
+    solver.snapshot()
+    assert solver.net.forward(["label"])["label"] == 2
+    solver.step(1)
+    solver.restore("model_iter_1.solverstate")
+    solver.step(1)
+    assert rows == [0, 1, 3, 4, 2, 3]
+
+
+def test_two_solvers_train_one_set_of_weights(mode):
+    file = solver_file(regression(), snapshot_prefix="model")
+    first, second = (fed(caffe.SGDSolver(file)) for _ in "12")
+    second.net.share_with(first.net)
+    for solver in (second, first, second):
+        want = first.net.params["fc"][1].data - 0.1 * bias_gradient(first.net)
+        solver.step(1)
+        assert_close(first.net.params["fc"][1].data, want)
+    second.snapshot()
+    saved = caffe.Net("train.prototxt", "model_iter_2.caffemodel", caffe.TEST)
+    assert_close(saved.params["fc"][1].data, want)
+
+
+def test_backward_needs_no_forward_where_it_reads_only_blobs(mode):
+    n = spec_with_inputs(data=X.shape, label=Y.shape)
+    net = fed(caffe.SGDSolver(solver_file(regression(n)))).net
+    net.blobs["fc"].diff[...] = Y
+    net.backward(start="fc", end="fc")
+    assert_close(net.params["fc"][0].diff, Y.T @ X)

@@ -1,11 +1,14 @@
 """A NaN or an infinity stops training before the update, and the error names its layer."""
 
 import logging
+from pathlib import Path
+from typing import ClassVar
 
+import h5py
 import numpy as np
 import pytest
 
-from grouphead import Solver, TrainingError
+from grouphead import InputError, Solver, TrainingError
 from tests.commands import run_grouphead
 from tests.nets import layer
 from tests.training.jobs import CLASSIFIER, samples, user_layer, weights_of, write_job
@@ -116,3 +119,56 @@ def test_debug_info_gives_a_gradient_only_where_there_is_one(device, tmp_path, c
     data, diff = (float(part.split()[-1]) for part in lines['"tanh", top "tanh"'].split(", "))
     assert (data, diff) == pytest.approx((np.abs(blob.data).mean(), np.abs(blob.diff).mean()), 1e-4)
     assert "diff" not in lines['"(data)", top "label"'] + lines['"norm", param 0']
+
+
+class TestNanThatMarksAMissingTarget:
+    ARRAYS: ClassVar = {"data": np.ones((4, 4)), "target": np.c_[[np.nan, 1, np.nan, 3]]}
+    SOURCES: ClassVar = {
+        "npz": {"format": "npz", "path": "train.npz"},
+        "hdf5": {"format": "hdf5", "path": "train.h5"},
+        "loaders": {"format": "hdf5", "path": "train.h5", "loaders": 1},
+        "python": {
+            "format": "python",
+            "module": "user_layers",
+            "source": "Gaps",
+            "python_path": [str(Path(__file__).parent)],
+        },
+    }
+
+    def solver(self, folder, last, source="npz"):
+        with h5py.File(folder / "train.h5", "w") as file:
+            file.update(self.ARRAYS)
+        layers = [
+            layer("fc", "InnerProduct", num_output=1, weight_filler="constant"),
+            layer("flat", "Flatten", bottom="target"),
+            *last,
+        ]
+        data = {"train": self.SOURCES[source]}
+        job = write_job(folder, layers, self.ARRAYS, data=data, batch_size=4, shard_size=4)
+        return Solver(job, device="reference", keep=())
+
+    MASKED = user_layer("loss", "MaskedLoss", bottom=["fc", "flat"], loss_weight=1)
+    PLAIN = layer("plain", "EuclideanLoss", bottom=["fc", "flat"])
+
+    @pytest.mark.parametrize(
+        "source", ["npz", "hdf5", "python", pytest.param("loaders", marks=pytest.mark.slow)]
+    )
+    def test_it_reaches_a_python_loss(self, source, tmp_path):
+        solver = self.solver(tmp_path, [self.MASKED], source)
+        assert solver.step()["loss"] == 5
+        assert solver.net.params["fc"][1].data == pytest.approx(0.4)
+
+    def test_with_no_python_layer_the_sample_is_named(self, tmp_path):
+        with pytest.raises(InputError, match="sample at index 0"):
+            self.solver(tmp_path, [self.PLAIN])
+
+    def test_where_a_layer_does_not_mask_it_the_data_is_named(self, tmp_path):
+        with pytest.raises(TrainingError, match="shard 0 of its data"):
+            self.solver(tmp_path, [self.MASKED, self.PLAIN]).step()
+
+    @np.errstate(over="ignore")
+    def test_it_is_not_blamed_for_a_fault_elsewhere(self, tmp_path):
+        solver = self.solver(tmp_path, [self.MASKED])
+        solver.net.params["fc"][1].data[...] = 3e38
+        with pytest.raises(TrainingError, match=r'"loss": .* its forward pass'):
+            solver.step()

@@ -187,6 +187,12 @@ class TestANetWithItsOwnDataLayer:
         again.step()
         assert_close(again.net.params["fc"][1].data, want)
 
+    @pytest.mark.slow
+    def test_two_workers_under_a_caffe_solver_are_two_of_caffes_gpus(self, folder):
+        solver = folder / "solver.prototxt"
+        solver.write_text(solver.read_text().replace("iter_size: 2", "solver_mode: CPU"))
+        assert_close(train(solver, "out", "--workers", 2)["fc/1"], self.HALVES)
+
     def test_a_resume_keeps_the_meaning_that_the_run_began_with(self, folder, caplog):
         job, out = folder / "job.yaml", folder / "out"
         text = job.read_text()

@@ -170,3 +170,13 @@ def test_replicas_that_drift_apart_fail_and_name_the_parameter(tmp_path):
     assert done.returncode == 1
     assert '"drifts": parameter 0 differs between workers 0 and 1' in done.stderr
     assert not (tmp_path / "out" / "weights.safetensors").exists()
+
+
+def test_a_metric_over_a_whole_test_sees_every_batch_on_two_workers(tmp_path):
+    median = user_layer("median", "WholeTestMedian", bottom="data", phase="test")
+    test, solver = samples(8), {"max_iter": 2, "test_interval": 1}
+    train(
+        write_job(tmp_path, [*CLASSIFIER, median], test=test, solver=solver), "out", "--workers", 2
+    )
+    found = [row["median"] for row in metrics(tmp_path / "out", "test")]
+    assert found == pytest.approx([np.median(test["data"])] * 2)

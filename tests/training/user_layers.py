@@ -157,3 +157,37 @@ class MinesLabels(grouphead.Layer):
         scores, labels = bottom[0].data, bottom[1].data
         top[0].data[...] = np.where(scores[:, 0] > scores[:, 1], 255, labels)
         self.passes += 1
+
+
+class MaskedLoss(CoshLoss):
+    """Half the sum of the squared errors, where the target is not NaN."""
+
+    def forward(self, bottom, top):
+        self.error = np.nan_to_num(bottom[0].data - bottom[1].data)
+        top[0].data[0] = np.square(self.error).sum() / 2
+
+    def backward(self, top, propagate_down, bottom):
+        bottom[0].diff[...] = self.error * top[0].diff[0]
+
+
+class WholeTestMedian(CoshLoss):
+    """Reports once in four batches, times four to undo the solver's mean."""
+
+    def setup(self, bottom, top):
+        self.seen = []
+
+    def forward(self, bottom, top):
+        self.seen.append(bottom[0].data.copy())
+        top[0].data[0] = 0
+        if len(self.seen) == 4:
+            top[0].data[0], self.seen = 4 * np.median(self.seen), []
+
+
+class Gaps:
+    """A data source, whose every other target is missing."""
+
+    def __len__(self):
+        return 4
+
+    def sample(self, index, rng):
+        return {"data": np.ones(4), "target": [index if index % 2 else np.nan]}

@@ -76,6 +76,10 @@ class Template:
         )
         stages = (*self.forward.stages, *self.backward.stages)
         self.ops = [op for _, ops in stages for op in ops]
+        made = {tensor.storage for op in all_ops(program.forward) for tensor in op.writes()}
+        read = {tensor.storage for op in all_ops(program.backward) for tensor in op.reads()}
+        self.saves = not (made & read).isdisjoint(own)
+        """Whether backward needs more of forward than its blobs."""
         self._tape, self._tops = tape, list(program.top_shapes)
         self._top_shapes = getter([tape.place(shape) for shape in program.top_shapes.values()])
         self._own, self._blobs = (

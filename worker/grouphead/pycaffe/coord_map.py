@@ -32,6 +32,14 @@ class AxisMismatchException(InputError):  # noqa: N818
     """Two maps disagree on which axes are spatial."""
 
 
+class _UnconnectedError(UndefinedMapException, RuntimeError):
+    """Scripts know this as Caffe's RuntimeError."""
+
+
+class _CropError(InputError, AssertionError):
+    """Scripts know this as Caffe's AssertionError."""
+
+
 def coord_map(fn: Function) -> Map:
     """From the layer's bottom to its top."""
     if fn.type_name in PASS_THROUGH_LAYERS:
@@ -72,7 +80,7 @@ def coord_map_from_to(top_from: Top, top_to: Top) -> Map:
     for ancestor, to_target in _ancestors(top_to):
         if ancestor in sources:
             return compose(to_target, inverse(sources[ancestor]))
-    raise UndefinedMapException(
+    raise _UnconnectedError(
         "the two tops do not descend from one blob through layers that keep places; if a type on "
         "the way does, add it to coord_map.PASS_THROUGH_LAYERS"
     )
@@ -84,9 +92,9 @@ def crop(top_from: Top, top_to: Top) -> Any:
     exact = -np.atleast_1d(shift)
     offset = np.rint(exact).astype(int)
     if not np.allclose(scale, 1):
-        raise InputError(f"cannot crop: the scales differ by {scale}; make the strides cancel")
+        raise _CropError(f"cannot crop: the scales differ by {scale}; make the strides cancel")
     if (offset < 0).any() or not np.allclose(exact, offset, rtol=0):
-        raise InputError(
+        raise _CropError(
             f"cannot crop at the offset {exact}; change a pad or a kernel size, so that it is a "
             "whole number from 0 up"
         )

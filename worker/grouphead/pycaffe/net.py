@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -145,11 +146,7 @@ class Net:
         self._net.reshape()
 
     def clear_param_diffs(self) -> None:
-        with engine.entered(self._net) as executor:
-            for use, slot in executor.parameters.slots.items():
-                # In a solver's net, the diffs of running statistics hold their pending updates.
-                if use.entry.retention is None:
-                    slot.diff.fill(0)
+        self._net.clear_param_diffs()
 
     def set_input_arrays(self, data: ArrayLike, labels: ArrayLike) -> None:
         """Gives the first MemoryData layer the samples that it steps through."""
@@ -194,10 +191,6 @@ class Net:
         if not isinstance(callback, NCCL):
             self._backward_callbacks.after.append(callback)
 
-    @property
-    def _has_callbacks(self) -> bool:
-        return any(c.before or c.after for c in (self._forward_callbacks, self._backward_callbacks))
-
     def _forward(self, start: int, end: int) -> float:
         """Runs the layers at these positions and between them, and gives their weighted loss."""
         span = self._span(start, end)
@@ -228,6 +221,25 @@ class Net:
                 self._passes.backward(part, {})
 
         self._backward_callbacks.run(span, layers, reverse=True)
+
+    def _solver_forward(self) -> None:
+        """A pass that the solver has begun, with the script's callbacks."""
+        self._solver_pass(self._forward_callbacks, self._net._executor.forward, reverse=False)
+
+    def _solver_backward(self) -> None:
+        self._solver_pass(self._backward_callbacks, self._net._executor.backward, reverse=True)
+
+    def _solver_pass(
+        self, callbacks: _LayerCallbacks, layers: Callable[..., None], reverse: bool
+    ) -> None:
+        if not (callbacks.before or callbacks.after):
+            layers()
+            return
+        before, after = (
+            [functools.partial(engine.call_script, self._net, callback) for callback in each]
+            for each in (callbacks.before, callbacks.after)
+        )
+        _LayerCallbacks([*before], [*after]).run(range(len(self.layers)), layers, reverse=reverse)
 
     def _span(self, first: int, last: int) -> range:
         if not 0 <= first <= last < len(self.layers):

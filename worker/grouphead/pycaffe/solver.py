@@ -2,10 +2,10 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from grouphead.comm.base import Communicator
 from grouphead.errors import InputError
@@ -13,6 +13,7 @@ from grouphead.formats.caffe.prototxt import read_solver
 from grouphead.pycaffe import defaults
 from grouphead.pycaffe.nccl import NCCL
 from grouphead.pycaffe.net import Net
+from grouphead.pycaffe.stepping import ScriptStepper
 from grouphead.pycaffe.teams import Team, new_team
 from grouphead.runs import solver as engine
 from grouphead.runs.caffe_snapshots import snapshot_paths
@@ -22,6 +23,7 @@ from grouphead.spec.job import JobSpec
 from grouphead.spec.solver import SolverSpec, SolverType
 from grouphead.spec.validation import validate
 from grouphead.training.hooks import Hook
+from grouphead.training.loop import tests_before
 from grouphead.training.step import Stepper
 
 StepCallback = Callable[[], object]
@@ -30,8 +32,8 @@ StepCallback = Callable[[], object]
 class _Callbacks(Hook):
     """Calls a script's functions within each step."""
 
-    def __init__(self, net: engine_net.Net) -> None:
-        self._net = net
+    def __init__(self, net: engine_net.Net, test_nets: Sequence[engine_net.Net]) -> None:
+        self._net, self._test_nets = net, test_nets
         self.on_start: list[StepCallback] = []
         self.on_gradients_ready: list[StepCallback] = []
 
@@ -41,21 +43,17 @@ class _Callbacks(Hook):
     def before_update(self) -> None:
         self._call(self.on_gradients_ready)
 
+    def before_test_net(self, index: int) -> None:
+        """Since the last test, either net may have come to share with another."""
+        self._test_nets[index].share_with(self._net)
+
     def pauses_at(self, step: int) -> bool:
         """A script's callbacks look at each step as it is made."""
         return True
 
     def _call(self, callbacks: Iterable[StepCallback]) -> None:
         for callback in callbacks:
-            # The step has gone past the parameters' host arrays. Leaving these two brings those
-            # that the script holds up to date.
-            with engine_net.entered(self._net) as net, net.parameters.on_device():
-                pass
-            with net.backend.user_code():
-                callback()
-            # Entering takes in what the script wrote to them.
-            with net.parameters.on_device(writes=False):
-                pass
+            engine_net.call_script(self._net, callback)
 
 
 class SolverParameter:
@@ -78,6 +76,7 @@ class SolverParameter:
 
 class _EngineSolver(engine.Solver):
     _as_caffe = True
+    _stepper_class = ScriptStepper
 
     def __init__(self, job: JobSpec, team: Team) -> None:
         self._team = team
@@ -107,11 +106,12 @@ class Solver:
             job = job.model_copy(update={"seed": defaults.next_seed()})
         with self._team.building(self._with_own_rule(job)) as job:
             self._solver = _EngineSolver(job, self._team)
-        self._stepper = engine.stepper_of(self._solver)
-        self._callbacks = _Callbacks(self._solver.net)
+        self._stepper = cast(ScriptStepper, engine.stepper_of(self._solver))
+        self._callbacks = _Callbacks(self._solver.net, self._solver.test_nets)
         engine.add_hook(self._solver, self._callbacks)
         self.net = Net._over(self._solver.net)
         self.test_nets = [Net._over(net) for net in self._solver.test_nets]
+        self._join_nets()
         self.param = SolverParameter(message, self._stepper)
 
     @property
@@ -124,12 +124,11 @@ class Solver:
         return self._stepper.rate
 
     def step(self, iters: int) -> None:
-        self._refuse_layer_callbacks()
+        self._stepper.replica.recent_losses.clear()
         with self._team.stepping(f"step({iters})", self.lr):
             self._solver.step(iters)
 
     def solve(self, resume_file: StrPath | None = None) -> None:
-        self._refuse_layer_callbacks()
         if resume_file is not None:
             self.restore(resume_file)
         with self._team.stepping("solve()", self.lr):
@@ -144,7 +143,16 @@ class Solver:
         self._solver.snapshot()
 
     def restore(self, resume_file: StrPath) -> None:
+        """Data layers that read files go on from where an unbroken run would be."""
         self._solver.restore(resume_file)
+        replica = self._stepper.replica
+        tests = tests_before(replica)
+        counts = [self.iter * replica.job.num_shards]
+        counts += [tests * evaluation.passes for evaluation in replica.evaluations]
+        for net, count in zip((self.net, *self.test_nets), counts, strict=True):
+            for node in net._graph.nodes:
+                if node.reads_files:
+                    net._passes.batches[node.position] = count
 
     def share_weights(self, net: Net) -> None:
         net.share_with(self.net)
@@ -172,12 +180,13 @@ class Solver:
         solver = validate(SolverSpec, dict(job.solver) | {"type": self._rule}, job.origin)
         return job.model_copy(update={"solver": solver})
 
-    def _refuse_layer_callbacks(self) -> None:
-        if self.net._has_callbacks:
-            raise InputError(
-                "the solver's own passes call no before_ or after_ callbacks of its net; use "
-                "add_callback, or step with net.forward, net.backward and apply_update"
-            )
+    def _join_nets(self) -> None:
+        """The solver's passes and the script's have one set of callbacks, and one place in data."""
+        stepper, replica = self._stepper, self._stepper.replica
+        stepper.forward, stepper.backward = self.net._solver_forward, self.net._solver_backward
+        replica.feed.batches = self.net._passes.batches
+        for evaluation, net in zip(replica.evaluations, self.test_nets, strict=True):
+            evaluation.forward, evaluation.feed.batches = net._solver_forward, net._passes.batches
 
 
 class SGDSolver(Solver):

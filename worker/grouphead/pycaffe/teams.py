@@ -180,9 +180,9 @@ class _Ranks(_Linked):
         )
         self._noted.add("inputs")
         with self.stepping("apply_update()", rate):
-            with self._buffers() as link:
+            # The update adds up the ranks' diffs, and each has made all the passes.
+            with self._buffers():
                 self._replica.flat.diff[...] *= 1 / self._size
-                link.all_reduce(self._replica.flat.diff)
             yield
 
     def before_step(self, loop: Loop) -> None:

@@ -71,9 +71,11 @@ class CaffeLog(Hook):
             return
         net, total = replica.net, replica.job.num_shards
         for _ in replica.feed.shards(replica.step, range(1), total):
-            net.forward()
+            loop.stepper.forward()
             break
         loss = sum(w * float(net.slots[v].data.read().sum()) for v, w in net.losses.items())
+        if net.settings.as_caffe:
+            loss = sum(float(s.data.read() @ s.diff.read()) for s in net.loss_slots.values())
         recent = [*replica.recent_losses, loss][-self._spec.average_loss :]
         self._say(f"Iteration {replica.step}, loss = {sum(recent) / len(recent):g}")
 

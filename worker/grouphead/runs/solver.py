@@ -47,6 +47,7 @@ class Solver:
     """
 
     _as_caffe = False
+    _stepper_class = Stepper
 
     def __init__(
         self, job: StrPath | JobSpec, *, device: str | None = None, keep: Keep = "all"
@@ -63,7 +64,7 @@ class Solver:
         self._spec = job.solver
         with self._access():
             self._replica = Replica(job, backend, keep, as_caffe=self._as_caffe)
-            self._stepper = Stepper(self._replica, self._connect())
+            self._stepper = self._stepper_class(self._replica, self._connect())
         self._versions = InPlaceVersions(self._replica.net)
         self._log = CaffeLog(self._replica, _log.info)
         self._added_hooks: list[Hook] = []

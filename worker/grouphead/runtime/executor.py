@@ -27,7 +27,7 @@ from grouphead.ir.wiring import Value
 from grouphead.layers.base import DeclaredParameter
 from grouphead.runtime.caffe_memory import CaffeMemory, ViewLayer
 from grouphead.runtime.input.data_layers import DataPart, SourcePart, create_part
-from grouphead.runtime.input.sources import NetData, check_labels
+from grouphead.runtime.input.sources import NetData, allow_gaps, check_labels
 from grouphead.runtime.memory import SyncedMemory, refresh_held
 from grouphead.runtime.parameters import FlatParameters, Parameters
 from grouphead.runtime.python import generators
@@ -47,7 +47,7 @@ class BuildOptions:
     A net `for_solver` has flat parameters, and leaves updates to running statistics to the solver.
     Without `optimize`, the compiler's optional passes are off. With `recompute`, backward computes
     cheap activations again. A net `as_caffe` keeps all its blobs, and follows Caffe's rules for
-    them; see `compiler/caffe_blobs.py`.
+    them and for its statistics; see `compiler/caffe_blobs.py`.
     """
 
     keep: Keep = "all"
@@ -161,7 +161,11 @@ class Executor:
         return twin
 
     def share_from(self, other: Self) -> None:
+        slots = self.parameters.slots.values()
+        before = [slot.data for slot in slots]
         self.parameters.share_from(other.parameters)
+        if before == [slot.data for slot in slots]:
+            return
         self._connect_python_layers()
         for segment in self.segments:
             segment.forget_buffers()
@@ -272,6 +276,7 @@ class Executor:
             for number in filter(None, (node.factor, node.step)):
                 shapes[number] = ()
                 self.slots[number].set_data(np.ones(()))
+        allow_gaps(graph, (part.data for part in self.sources))
         check_labels(graph, shapes, (part.data for part in self.sources))
         return declared
 
@@ -316,7 +321,7 @@ class Executor:
             self.parameters.table,
             self.gradients,
             cut.visible,
-            self.settings.for_solver,
+            self.settings.for_solver and not caffe,
             caffe.in_place if caffe else None,
         )
         passes = self.settings.passes(self.backend)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
@@ -260,7 +260,8 @@ class Net:
 
     def share_with(self, other: Net) -> None:
         """Makes the layers that `other` has too use its weights themselves, and not copies."""
-        if self._executor.flat is not None and other is not self:
+        ours = self._executor
+        if ours.flat is not None and not ours.settings.as_caffe and other is not self:
             raise InputError(
                 "a solver's net must own the weights that it trains; let the other net share with "
                 "this one, or copy them"
@@ -313,6 +314,14 @@ def entered(net: Net) -> Iterator[Executor]:
     """The net's executor, for one thread and with its device current."""
     with net._access():
         yield net._executor
+
+
+def call_script(net: Net, function: Callable[..., object], *arguments: object) -> None:
+    """From inside a step. The arrays that the script holds are first brought up to date."""
+    with net._access():
+        pass
+    with net._executor.backend.user_code():
+        function(*arguments)
 
 
 class _MissingBlobError(InputError, KeyError):

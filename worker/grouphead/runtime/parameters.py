@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Self
 
 import numpy as np
@@ -62,10 +62,17 @@ class Parameters:
             )
             for entry in table.entries
         }
+        self._in_flat = {entry: data for entry, (data, _) in memories.items()} if flat else {}
+        self._borrowed: list[tuple[SyncedMemory, SyncedMemory]] = []
         for use in self._uses():
             data, diff = memories[use.entry]
             self.slots[use] = Slot(use.shape, data, diff, "its size is fixed by the layer")
             self._slots_of[use.entry].append(self.slots[use])
+
+    @property
+    def borrows(self) -> bool:
+        """Whether the flat buffer holds some weights only inside `on_device`."""
+        return bool(self._borrowed)
 
     def slot(self, entry: StoredParameter) -> Slot:
         """The slot of the entry's owner."""
@@ -76,7 +83,27 @@ class Parameters:
         slots = self.slots.values() if self._is_gpu else ()
         memories = [memory for slot in slots for memory in (slot.data, slot.diff)]
         written = [*memories, self._flat_data] if self._flat_data else memories
-        return device_access(memories, written if writes else ())
+        access = device_access(memories, written if writes else ())
+        return self._with_borrowed(access, writes) if self._borrowed else access
+
+    @contextmanager
+    def _with_borrowed(self, access: AbstractContextManager[None], writes: bool) -> Iterator[None]:
+        """Weights that lie in another net's memory visit the flat buffer.
+
+        What it held is put back, since other nets may have shared that before.
+        """
+        kept = [own.values().copy() for own, _ in self._borrowed]
+        for own, theirs in self._borrowed:
+            own.assign(theirs)
+        try:
+            with access:
+                yield
+        finally:
+            results = [own.values().copy() for own, _ in self._borrowed if writes]
+            for (own, _), values in zip(self._borrowed, kept, strict=True):
+                own.write(values)
+            for (_, theirs), values in zip(self._borrowed, results, strict=False):
+                theirs.write(values)
 
     def fill(self, entry: StoredParameter, seed: int) -> None:
         rng = np.random.default_rng([seed, zlib.crc32(entry.key.encode())])
@@ -107,6 +134,8 @@ class Parameters:
             for slot in self._slots_of[use.entry]:
                 slot.data = other.slots[theirs].data
             shared.add(use.entry)
+        pairs = ((own, self.slot(entry).data) for entry, own in self._in_flat.items())
+        self._borrowed = [(own, theirs) for own, theirs in pairs if own is not theirs]
         return shared
 
     def _uses(self) -> Iterator[ParameterUse]:

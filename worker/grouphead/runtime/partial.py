@@ -20,7 +20,8 @@ class PartialPasses:
         self._graph = executor.graph
         self._versions = InPlaceVersions(executor)
         self._forwards = 0
-        self._batches: Counter[int] = Counter()
+        self.batches: Counter[int] = Counter()
+        """How many each data layer has given, by its position."""
         self._forward_stop: int | None = None
         self._backward_start: int | None = None
         self._given_losses: set[Value] = set()
@@ -47,7 +48,7 @@ class PartialPasses:
     def forget(self) -> None:
         """The next pass draws the first one's random numbers, and starts from no carried state."""
         self._forwards, self._forward_stop = 0, None
-        self._batches.clear()
+        self.batches.clear()
         for node in self._graph.nodes:
             if node.state:
                 self._executor.slots[node.state].data.fill(0)
@@ -98,8 +99,8 @@ class PartialPasses:
         """A pass that leaves a data layer out must not make it skip a batch."""
         for node, layer in (self._executor.data_layers | self._executor.python_layers).items():
             if not node.bottoms and node.position in span:
-                layer.begin_pass(self._batches[node.position], 0, 1)
-                self._batches[node.position] += 1
+                layer.begin_pass(self.batches[node.position], 0, 1)
+                self.batches[node.position] += 1
 
     def _begin_backward(self, span: range) -> None:
         """Where the layer that overwrites a diff is left out, the others must add to zero."""

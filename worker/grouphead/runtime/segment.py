@@ -164,7 +164,7 @@ class Segment:
         if not any(node in self._plan.gradients.layers for node in self.nodes):
             return
         shapes = self._shapes()
-        if self.arena.holder != (self, shapes):
+        if self.arena.holder != (self, shapes) and not self._ready_from_blobs(shapes):
             raise InputError(
                 "backward needs a fresh forward pass at the current shapes; call forward first",
                 layer=self.nodes[-1].name,
@@ -183,6 +183,20 @@ class Segment:
         for binding in self._bindings.values():
             binding.directions = None
         self._memories, self._buffers = [], []
+
+    def _ready_from_blobs(self, shapes: tuple[Shape, ...]) -> bool:
+        """Under Caffe's rules, a backward pass that reads only blobs needs no forward pass."""
+        if self._plan.in_place is None:
+            return False
+        before = {top: self._slots[top].shape for node in self.nodes for top in node.tops}
+        binding = self._binding(shapes)
+        if binding.template.saves or any(self._slots[t].shape != s for t, s in before.items()):
+            return False
+        self._directions(binding)
+        assert binding.constants is not None
+        binding.constants.refresh()
+        self.arena.holder = None
+        return True
 
     def _shapes(self) -> tuple[Shape, ...]:
         return tuple([slot.shape for slot in self._incoming.values()])

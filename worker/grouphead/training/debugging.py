@@ -13,6 +13,7 @@ from grouphead.compiler.graph import Node
 from grouphead.errors import BadSampleError, TrainingError
 from grouphead.layers.classification import Labelled
 from grouphead.runtime.executor import Executor
+from grouphead.runtime.input.sources import blobs_with_gaps
 from grouphead.runtime.memory import SyncedMemory
 from grouphead.runtime.slot import Slot
 from grouphead.training.feed import Feed
@@ -62,6 +63,7 @@ def explain_halt(
 
 def _replay(net: Executor, shard: int) -> _Fault:
     parameters, nodes = net.parameters, net.graph.nodes
+    with_gaps, gap = blobs_with_gaps([node.spec for node in nodes]), _NO_FAULT
     for node in nodes:
         own = [parameters.slots[use] for use in parameters.table.uses.get(node, ())]
         if not _are_finite(slot.data for slot in own):
@@ -69,11 +71,17 @@ def _replay(net: Executor, shard: int) -> _Fault:
         for slot in own:
             slot.diff.fill(0)
         gives_samples = not node.bottoms and (node.is_input or node.is_data or node.is_python)
+        inherits = gap != _NO_FAULT and not _are_finite(net.slots[b].data for b in node.bottoms)
         # Samples are already back in place, and a layer that only writes them out has done so.
         if not (gives_samples or node.is_data):
             net.forward(range(node.position, node.position + 1))
-        if not _are_finite(net.slots[top].data for top in node.tops):
-            return _Fault(_Kind.DATA if gives_samples else _Kind.FORWARD, shard, node.position)
+        if bad := {top.name for top in node.tops if not _are_finite([net.slots[top].data])}:
+            kind = _Kind.DATA if gives_samples else _Kind.FORWARD
+            fault = gap if inherits else _Fault(kind, shard, node.position)
+            # A gap in the data is at fault only if no layer masks it.
+            if fault.kind != _Kind.DATA or not bad <= with_gaps:
+                return fault
+            gap = fault
     net.seed_losses()
     for node in net.gradients.layers:
         net.backward(range(node.position, node.position + 1))

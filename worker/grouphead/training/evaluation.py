@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import accumulate
 
 import numpy as np
@@ -24,6 +25,7 @@ from grouphead.spec.job import JobSpec
 from grouphead.training.detection import Detections
 from grouphead.training.feed import Feed, own_shards
 from grouphead.training.results import Output, Outputs, Scores
+from grouphead.user_code.remembering import remembers_passes
 
 _LARGEST_LISTED = 10_000
 """An output of more numbers than this is a feature map, and not a score for each class."""
@@ -34,12 +36,15 @@ class Evaluation:
 
     `position` counts the evaluations so far. The layers get it as their step, and so read on.
     An accuracy by class is over that class's labels, since many a batch has none of them.
+    If a pass may depend on those before it, the passes cannot be divided. Every worker then makes
+    them all, so that their layers stay alike, and rank 0's results count.
     """
 
     def __init__(self, net: Executor, feed: Feed, passes: int, job: JobSpec) -> None:
         self.net, self.feed, self.passes = net, feed, passes
         self._detections = Detections(net, job)
         self.position = 0
+        self.forward: Callable[[], None] = net.forward
         self._outputs = Outputs(net)
         self._scalars = self._outputs.values
         self._listed = {
@@ -63,6 +68,9 @@ class Evaluation:
     ) -> Scores | None:
         """None, on all ranks, if one of them gave up early, or held an error back."""
         own = own_shards(self.passes, communicator.rank, communicator.size)
+        is_whole = communicator.size > 1 and self._is_sequential
+        if is_whole:
+            own = range(self.passes)
         watched = [(value, 1) for value in self._scalars] + list(self._listed.items())
         # For each output, the weighted sums of its numbers, and last the sum of the weights.
         sums = [np.zeros(size + 1) for _, size in watched]
@@ -76,7 +84,9 @@ class Evaluation:
                     break
                 if not self._has_samples():
                     continue
-                self.net.forward()
+                self.forward()
+                if is_whole and communicator.rank:
+                    continue
                 self._detections.add_pass()
                 # A pass is read once the next is queued, so that a GPU has work meanwhile.
                 previous, unread = unread, self._add_later(watched, sums, counts)
@@ -108,6 +118,20 @@ class Evaluation:
                 listed.append(Output(value.name, 0, shares))
         outputs = sorted([*self._outputs.scalars(results), *listed], key=lambda each: each.name)
         return self._detections.added_to(Scores(results, by_class, outputs), communicator)
+
+    @cached_property
+    def _is_sequential(self) -> bool:
+        net = self.net
+        if any(node.bottoms for node in net.data_layers):
+            return False  # It writes a file, and so refuses several workers.
+        # A script sees each pass, and the statistics that it moves.
+        if net.settings.as_caffe or any(node.state for node in net.graph.nodes):
+            return True
+        return any(
+            remembers_passes(type(layer.instance))
+            for node, layer in net.python_layers.items()
+            if node.bottoms
+        )
 
     def _class_names(self, accuracy: Value) -> dict[int, str]:
         labels, _ = self._by_class[accuracy]

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import logging
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -23,6 +24,8 @@ class Feed:
     """`data_layers` are the Python layers with no bottoms.
 
     Unless one is `sharded` it may keep a cursor, so every worker runs it for every shard.
+    A built-in data layer's place follows from the step, unless a script moves it too. Then
+    `batches` says how many each has given, by the layer's position.
     """
 
     def __init__(self, net: Executor) -> None:
@@ -33,6 +36,8 @@ class Feed:
         self._digests = {
             layer: hashlib.sha256() for layer in self.data_layers if layer.instance.sharded
         }
+        self.batches: Counter[int] | None = None
+        self._batches_before: Counter[int] = Counter()
         self._steps_seen = 0
         self._kept: dict[int, dict[Value, Slot]] = {}
 
@@ -53,14 +58,28 @@ class Feed:
     def shards(self, step: int, own: range, total: int) -> Iterator[int]:
         """Each of this worker's shards, once the net is ready to run it."""
         self._net.expect_shards(own)
+        if self.batches is not None:
+            self._batches_before = self.batches.copy()
         for shard in range(total) if self._cursors else own:
-            self._net.begin_pass(step, shard, total)
+            self._begin_pass(step, shard, total)
+            self._count_batches(shard + 1)
             if shard in own:
                 self._net.load()
                 yield shard
             else:
                 for layer in self._cursors:
                     layer.forward()
+        self._count_batches(total)
+
+    def _begin_pass(self, step: int, shard: int, total: int) -> None:
+        self._net.begin_pass(step, shard, total)
+        for node, part in self._net.data_layers.items() if self.batches is not None else ():
+            part.begin_pass(*divmod(self._batches_before[node.position] + shard, total), total)
+
+    def _count_batches(self, shards: int) -> None:
+        if self.batches is not None:
+            for node in self._net.data_layers:
+                self.batches[node.position] = self._batches_before[node.position] + shards
 
     def remember(self, shard: int) -> None:
         """Keeps what the data layers just made, since they would not make it a second time."""
@@ -76,7 +95,7 @@ class Feed:
 
     def repeat(self, step: int, shard: int, total: int) -> None:
         """Puts back the samples of a shard of the latest step, the data layers' tops included."""
-        self._net.begin_pass(step, shard, total)
+        self._begin_pass(step, shard, total)
         self._net.load()
         for part in self._net.data_layers.values():
             if part.node.tops:

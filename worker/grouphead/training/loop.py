@@ -85,7 +85,7 @@ class Loop:
     def _read(self, queued: Callable[[], StepResult]) -> bool:
         """True if a rank asks for a pause."""
         self.result = result = queued()
-        self.loss = self.replica.smoothed(result.results["loss"])
+        self.loss = self.replica.smoothed(result.loss)
         for hook in self._hooks:
             hook.after_step(self, result)
         return Signal.PAUSE in result.signals
@@ -114,7 +114,7 @@ class Loop:
             for hook in hooks:
                 hook.before_test_net(index)
             # So a resumed job reads the batches that an unbroken one would.
-            evaluation.position = max(evaluation.position, _tests_before(replica))
+            evaluation.position = max(evaluation.position, tests_before(replica))
             with replica.statistics_kept():
                 scores = evaluation.run(replica.step, self.communicator, gives_up, holds_back)
             for hook in hooks:
@@ -186,7 +186,7 @@ def _has_state(replica: Replica) -> bool:
     return any(hasattr(layer.instance, "state_dict") for layer in layers)
 
 
-def _tests_before(replica: Replica) -> int:
+def tests_before(replica: Replica) -> int:
     solver, step = replica.job.solver, replica.step
     if step == 0:
         return 0

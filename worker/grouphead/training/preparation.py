@@ -15,7 +15,7 @@ from grouphead.formats.caffe.layer_types import DATA_LAYER_TYPES
 from grouphead.formats.weights import read_weights
 from grouphead.ir.shapes import Shape
 from grouphead.layers.registry import as_meant, create_layers
-from grouphead.runtime.input.sources import NetData, infer_with_data
+from grouphead.runtime.input.sources import NetData, blobs_with_gaps, infer_with_data
 from grouphead.spec.job import JobSpec
 from grouphead.spec.net import LayerSpec, NetSpec, Phase
 from grouphead.training.data_fit import explaining_layout, move_masks
@@ -33,10 +33,13 @@ def net_roles(job: JobSpec) -> list[tuple[Phase, int]]:
     return [(Phase.TRAIN, 0), *((Phase.TEST, index) for index in range(job.num_test_nets))]
 
 
-def prepare(job: JobSpec, phase: Phase, index: int = 0, *, traces: bool = False) -> PreparedNet:
+def prepare(
+    job: JobSpec, phase: Phase, index: int = 0, *, traces: bool = False, needs_loss: bool = True
+) -> PreparedNet:
     """Only a net that `traces` imports its Python layers, and so can be trained."""
     spec, origin = getattr(job.data, str(phase)), job.origin.at("data", str(phase))
-    source = None if spec is None else open_source(spec, origin)
+    with_gaps = blobs_with_gaps(job.layers_in(phase, index))
+    source = None if spec is None else open_source(spec, origin, with_gaps=with_gaps)
     shapes = {} if source is None else source.shapes
     _require_usable(job.net_in(phase, index), source.unusable if source else {}, shapes)
     graph = fed_graph(job, shapes, phase, index)
@@ -49,7 +52,7 @@ def prepare(job: JobSpec, phase: Phase, index: int = 0, *, traces: bool = False)
             origin.locate(),
         )
     if phase == Phase.TRAIN:
-        _require_loss(graph)
+        _check_loss(graph, needs_loss)
     if traces:
         graph = with_traced_layers(graph)
     if any(node.is_traced for node in graph.nodes):
@@ -167,7 +170,8 @@ def _check_test_settings(job: JobSpec) -> None:
         )
 
 
-def _require_loss(graph: Graph) -> None:
+def _check_loss(graph: Graph, is_needed: bool) -> None:
+    """A script may give the gradient itself, as to a GAN's generator."""
     if graph.losses:
         return
     ends = [graph.nodes[value.producer] for value in graph.outputs] or [graph.nodes[-1]]
@@ -176,4 +180,9 @@ def _require_loss(graph: Graph) -> None:
         fix = "if this layer is the loss, give it loss_weight: 1"
     else:
         fix = "add a loss layer after this one, such as SoftmaxWithLoss"
-    raise likely.spec.error(f"the net has no loss to minimise; {fix}")
+    if is_needed:
+        raise likely.spec.error(f"the net has no loss to minimise; {fix}")
+    if not graph.spec.force_backward:
+        fix += ", or else set force_backward: true"
+    note = f"the net has no loss, so it learns only from diffs that the script sets; {fix}"
+    logging.getLogger("grouphead").warning(str(likely.spec.error(note)))

@@ -39,7 +39,9 @@ class Replica:
         self.job, self.backend = job, backend
         backend.set_numerics(Numerics(job.precision, job.deterministic))
         self.step = 0
-        self.prepared = [prepare(job, *role, traces=True) for role in net_roles(job)]
+        self.prepared = [
+            prepare(job, *role, traces=True, needs_loss=not as_caffe) for role in net_roles(job)
+        ]
         train, weights = self.prepared[0], starting_weights(job)
         kept = "all" if job.solver.debug_info else keep
         settings = BuildOptions(
@@ -70,8 +72,11 @@ class Replica:
 
     @contextmanager
     def statistics_kept(self) -> Iterator[None]:
-        """A test net may update the running statistics that it shares, and on each worker apart."""
-        statistics = self.flat.data[: self.flat.statistics_end]
+        """A test net may update the running statistics that it shares, and on each worker apart.
+
+        Under Caffe's rules that stands, since each worker then makes all the passes.
+        """
+        statistics = self.flat.data[: 0 if self.net.settings.as_caffe else self.flat.statistics_end]
         with self.net.parameters.on_device(writes=False):
             before = self.backend.download(statistics) if statistics.size else None
         yield
@@ -90,7 +95,7 @@ class Replica:
     def on_host_later(self, buffer: Array, borrow: bool) -> Callable[[], HostArray]:
         """A flat buffer as it is now. With `borrow` a CPU gives the buffer itself, and no copy."""
         with self.net.parameters.on_device(writes=False):
-            if borrow and not self.backend.device.is_gpu:
+            if borrow and not (self.backend.device.is_gpu or self.net.parameters.borrows):
                 return lambda: np.asarray(buffer)
             return self.backend.download_later(buffer)
 

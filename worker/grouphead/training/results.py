@@ -27,6 +27,7 @@ class StepResult:
 
     step: int
     rate: float
+    loss: float
     results: dict[str, float]
     signals: set[Signal]
 

@@ -38,6 +38,8 @@ class Stepper:
         self.replica, self.communicator = replica, communicator
         self.observer, self.schedule = Observer(), replica.job.solver
         self._net, self._feed, self._spec = replica.net, replica.feed, replica.job.solver
+        self.forward: Callable[[], None] = self._net.forward
+        """A forward pass that is no part of a step."""
         self._backend, self._flat = replica.backend, replica.flat
         # A step that proves not to be finite is replayed, and data layers keep only the latest.
         self.steps_ahead = int(self._backend.device.is_gpu and not self._feed.data_layers)
@@ -87,23 +89,16 @@ class Stepper:
             observer.lap("all-reduce")
             for hook in hooks:
                 hook.before_update()
-            self._feed.compare_early_steps(self.communicator, step + 1 == self._spec.max_iter)
-            if self._spec.debug_info and (step == 0 or (step + 1) % (self._spec.display or 1) == 0):
-                log_magnitudes(net, step + 1, self._total)
+            self._review(step)
             rate = self.rate
             self._update.apply(rate, step)
         observer.lap("update")
         return self._count_step(rate, hooks)
 
-    def apply_update(self) -> None:
-        """Ends a step whose passes the caller has made itself."""
-        rate = self.rate
-        with self._net.parameters.on_device():
-            self._sums.fill(0)
-            self._update.apply(rate, self.replica.step)
-            # Forward passes gather their updates to the running statistics here.
-            self._flat.diff[: self._flat.statistics_end].fill(0)
-        self._count_step(rate, hooks=())()
+    def _review(self, step: int) -> None:
+        self._feed.compare_early_steps(self.communicator, step + 1 == self._spec.max_iter)
+        if self._spec.debug_info and (step == 0 or (step + 1) % (self._spec.display or 1) == 0):
+            log_magnitudes(self._net, step + 1, self._total)
 
     def _run_passes(self, step: int) -> None:
         net, observer = self._net, self.observer
@@ -163,7 +158,7 @@ class Stepper:
             totals = sums().tolist()
             results = self._outputs.by_name([total / self._total for total in totals[:count]])
             signals = {signal for signal in _SIGNALS if totals[count + signal] > 0}
-            return StepResult(step + 1, rate, results, signals)
+            return StepResult(step + 1, rate, results.get("loss", 0), results, signals)
 
         return result
 

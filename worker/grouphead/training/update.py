@@ -6,11 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from grouphead.backends.base import Array
+from grouphead.backends.base import Array, Backend
 from grouphead.ir import ops
 from grouphead.ir.expressions import Constant, Expr, Function, equal, maximum, sqrt, where
 from grouphead.ir.shapes import Shape
 from grouphead.ir.tensors import Storage, Tensor
+from grouphead.runtime.parameters import FlatParameters
 from grouphead.spec.solver import SolverSpec, SolverType
 from grouphead.training.replica import Replica
 
@@ -30,12 +31,18 @@ class Update:
 
     Once a loss or a gradient is not finite, `halt` is set on the device and stays so, and no update
     changes anything. So the host may learn of it late, and still find the last good weights.
+
+    Under Caffe's rules, the passes have moved the statistics, every diff counts in the norm that is
+    clipped, and each gradient is replaced with its update.
     """
 
     def __init__(self, replica: Replica, losses: Array, later_shards: int) -> None:
         flat, backend = replica.flat, replica.backend
         self._solver, self._flat, self._backend = replica.job.solver, flat, backend
         self._num_shards, self._history = replica.job.num_shards, replica.history
+        self._as_caffe = replica.net.settings.as_caffe
+        limit = self._solver.clip_gradients
+        self.clips = limit is not None and limit >= 0
         self._buffers: dict[Storage, Array] = {}
         self.halt = backend.allocate(1)
         self._schedule = backend.allocate(3)
@@ -81,23 +88,25 @@ class Update:
         squares, others, scale = (self._scalar(name) for name in ("squares", "others", "scale"))
         yield ops.Reduce(others, losses * 0)
         if flat.statistics_end:
-            yield ops.Reduce(others, self._statistics(self._gradient) * 0, accumulate=True)
+            moved = self._statistics(self._weights if self._as_caffe else self._gradient)
+            yield ops.Reduce(others, moved * 0, accumulate=True)
         if learned_size := flat.learned_end - flat.statistics_end:
             learned = self._gradient.narrow(0, flat.statistics_end, learned_size)
-            yield ops.Reduce(squares, learned * learned)
+            counted = self._gradient if self._as_caffe and self.clips else learned
+            yield ops.Reduce(squares, counted * counted)
         yield ops.Map(halt, maximum(halt, 1 - Function.ISFINITE(squares + others)))
         if learned_size:
             yield ops.Map(scale, self._scale(squares))
             yield self._rule(scale)
-        if flat.statistics_end:
+        if flat.statistics_end and not self._as_caffe:
             totals, updates = self._statistics(self._weights), self._statistics(self._gradient)
             decayed = totals * self._retention(self._num_shards)
             yield ops.Map(totals, where(equal(halt, 0), decayed + updates, totals))
 
     def _scale(self, squares: Tensor) -> Expr:
         """Turns the sum over the shards into their mean, clipped to the solver's norm."""
-        mean, limit = 1 / self._num_shards, self._solver.clip_gradients
-        if limit is None or limit < 0:
+        mean, limit = 1 / self._num_shards, self._solver.clip_gradients or 0
+        if not self.clips:
             return Constant(mean)
         return where(sqrt(squares) * mean > limit, limit / sqrt(squares), mean)
 
@@ -118,6 +127,7 @@ class Update:
             momentum2=solver.momentum2,
             l1=solver.regularization_type == "L1",
             decoupled=solver.type == "AdamW",
+            leaves_update=self._as_caffe,
         )
 
     def _spans(self) -> tuple[ops.Span, ...]:
@@ -134,14 +144,7 @@ class Update:
         return tuple(spans)
 
     def _retention(self, passes: int) -> Tensor:
-        """For each element of the statistics, the share of it that so many passes keep."""
-        shares = np.zeros(self._flat.statistics_end, self._backend.dtype)
-        for entry in self._flat.offsets:
-            if entry.retention is not None:
-                self._flat.part(shares, entry)[...] = math.pow(entry.retention, passes)
-        buffer = self._backend.allocate(shares.size)
-        self._backend.upload(buffer, shares)
-        return self._tensor("retention", buffer)
+        return self._tensor("retention", retained_shares(self._flat, self._backend, passes))
 
     def _statistics(self, flat: Tensor) -> Tensor:
         return flat.narrow(0, 0, self._flat.statistics_end)
@@ -153,6 +156,18 @@ class Update:
         tensor = Tensor.new(name, (buffer.size,))
         self._buffers[tensor.storage] = buffer
         return tensor
+
+
+def retained_shares(flat: FlatParameters, backend: Backend, passes: int) -> Array:
+    """For each element of the statistics, the share of it that so many passes keep."""
+    shares = np.zeros(flat.statistics_end, backend.dtype)
+    for entry in flat.offsets:
+        if entry.retention is not None:
+            flat.part(shares, entry)[...] = math.pow(entry.retention, passes)
+    buffer = backend.allocate(shares.size)
+    if shares.size:
+        backend.upload(buffer, shares)
+    return buffer
 
 
 def _corrections(solver: SolverSpec, step: int) -> tuple[float, float]:

@@ -169,6 +169,8 @@ def _as_maps(op: UpdateWeights, span: Span) -> list[Map]:
             move = rate * correction * h / (sqrt(h2) + delta)
         case _:
             raise UnsupportedError("the weights and the history each need the other's old value")
+    if op.leaves_update:
+        maps, move = [*maps, Map(gradient, move)], gradient
     return [*maps, Map(weights, weights - (move + rate * penalty if op.decoupled else move))]
 
 

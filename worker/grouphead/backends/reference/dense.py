@@ -81,7 +81,10 @@ def bind_update(op: ops.UpdateWeights, memory: Buffers) -> Launch:
                 else:
                     g += penalty
             settings = _Settings(local_rate, correction, delta, op.momentum, op.momentum2)
-            weights -= rule(settings, g, *histories)
+            update = rule(settings, g, *histories)
+            weights -= update
+            if op.leaves_update:
+                gradient[...] = update
 
     return launch
 

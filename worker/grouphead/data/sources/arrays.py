@@ -4,7 +4,7 @@ import gzip
 import math
 import struct
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import IO, Any, cast
 
@@ -52,13 +52,17 @@ class ArraySource(Source):
     is_in_memory = True
 
     def __init__(
-        self, arrays: Mapping[str, StoredArray], transform: Transform, where: Origin
+        self,
+        arrays: Mapping[str, StoredArray],
+        transform: Transform,
+        where: Origin,
+        with_gaps: Collection[str] = (),
     ) -> None:
         self._stored: dict[str, StoredArray] = {}
         unusable = {}
         for blob, array in arrays.items():
             try:
-                self._stored[blob] = _checked(blob, array)
+                self._stored[blob] = _checked(blob, array, blob in with_gaps)
             except InputError as error:
                 if blob == "data" or (blob == "label" and not array.flaw):
                     raise
@@ -129,7 +133,7 @@ def read_values(stream: IO[bytes], dtype: np.dtype[Any], shape: tuple[int, ...])
     return content.view(dtype).reshape(shape)
 
 
-def _checked(blob: str, array: StoredArray) -> StoredArray:
+def _checked(blob: str, array: StoredArray, has_gaps: bool) -> StoredArray:
     values = array.numbers()
     if values.ndim == 0:
         raise array.error("is a single value; give it one row per sample, or remove it")
@@ -140,7 +144,8 @@ def _checked(blob: str, array: StoredArray) -> StoredArray:
     dtype = {"f": np.float32, "b": np.uint8}.get(values.dtype.kind, values.dtype.newbyteorder("="))
     with np.errstate(over="ignore", invalid="ignore"):
         kept = np.ascontiguousarray(values, dtype)
-    if kept.dtype.kind == "f" and not (np.isfinite(kept.min()) and np.isfinite(kept.max())):
+    is_checked = kept.dtype.kind == "f" and not has_gaps
+    if is_checked and not (np.isfinite(kept.min()) and np.isfinite(kept.max())):
         place = np.unravel_index(np.isfinite(kept).argmin(), kept.shape)
         raise array.error(
             f"holds {values[place]!s} in the sample at index {place[0]}, which is not a finite "

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -67,6 +67,7 @@ class Opening(NamedTuple):
     where: dict[str, Any]
     folder: str
     masks: Masks = Masks()
+    with_gaps: tuple[str, ...] = ()
 
 
 class SkippedFile(NamedTuple):
@@ -95,7 +96,8 @@ class Source(ABC):
 
     `class_names` are in the order of their labels, if the data has names. `skipped` are the files
     that were left out when it was opened. `unusable` has the arrays that can feed no blob, each
-    with the error for a net that reads it all the same. `masks` move with the image.
+    with the error for a net that reads it all the same. `masks` move with the image. The
+    blobs `with_gaps` may hold NaN or infinity, since a user's layer may take that for "missing".
     """
 
     is_in_memory = False
@@ -112,6 +114,7 @@ class Source(ABC):
     masks = Masks()
     box_blobs: tuple[str, ...] = ()
     """They hold padded lists of boxes, which the source moves with the image."""
+    with_gaps: Collection[str] = ()
     skips_damage = False
 
     def __init__(self, shapes: Shapes, transform: Transform, where: Origin) -> None:
@@ -164,6 +167,11 @@ class Source(ABC):
         self.masks = masks
         self.shapes |= masks.shapes(self.shapes, self.preprocessor)
         self.opening = self.opening and self.opening._replace(masks=masks)
+
+    def allow_gaps(self, blobs: Collection[str]) -> None:
+        """Comes before any sample is read."""
+        self.with_gaps = tuple(blobs)
+        self.opening = self.opening and self.opening._replace(with_gaps=tuple(blobs))
 
     def peek(self, count: int) -> list[tuple[Stored, Batch]]:
         """Up to `count` samples from all over the data, as stored and as evaluation gets them.

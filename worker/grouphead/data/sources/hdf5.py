@@ -184,7 +184,7 @@ class Hdf5Files(Source):
             back = np.argsort(np.concatenate(places))
             stored = {blob: np.concatenate([part[blob] for part in parts])[back] for blob in stored}
         for blob, values in stored.items():
-            if fault := first_non_finite(values):
+            if blob not in self.with_gaps and (fault := first_non_finite(values)):
                 raise self._fault(int(indices[fault[0]]), fault[1], blob)
         return [{blob: values.reshape(-1, *self._fed[blob]) for blob, values in stored.items()}]
 

@@ -164,7 +164,7 @@ class DatumSource(EncodedSource):
         values: NDArray[Any] = np.frombuffer(content, np.uint8)
         if not content:
             values = np.array(datum.float_data, np.float32)
-            if fault := first_non_finite(values):
+            if "data" not in self.with_gaps and (fault := first_non_finite(values)):
                 raise self._fault(index, fault[1])
         if min(shape) < 1 or values.size != math.prod(shape):
             raise self._fault(

@@ -1,7 +1,7 @@
 """Opens the source of samples that a job or a data layer describes."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -21,12 +21,18 @@ from grouphead.spec.boxes import AnnotatedSource
 __all__ = ["Source", "open_source", "reopen_source", "runs_user_code"]
 
 
-def open_source(spec: specs.SourceSpec, where: Origin, *, in_layer: bool = False) -> Source:
+def open_source(
+    spec: specs.SourceSpec,
+    where: Origin,
+    *,
+    in_layer: bool = False,
+    with_gaps: Collection[str] = (),
+) -> Source:
     """`where` is the origin of `spec`, such as `job.origin.at("data", "train")`.
 
     `in_layer` keeps to Caffe: a list's paths start at the current folder, and a column stays one.
     """
-    source = _open(_with_full_transform(spec), where, in_layer)
+    source = _open(_with_full_transform(spec), where, in_layer, with_gaps)
     source.threads = source.threads if spec.threads is None else spec.threads
     if isinstance(spec, specs.StreamedSource):
         source.loaders, folder = spec.loaders, os.sep
@@ -36,6 +42,7 @@ def open_source(spec: specs.SourceSpec, where: Origin, *, in_layer: bool = False
         source.opening = Opening(spec.model_dump(), where.model_dump(), folder)
     if isinstance(spec, specs.DecodedSource) and source.decodes and not in_layer:
         source.decoder = spec.decoder
+    source.allow_gaps(with_gaps)
     return source
 
 
@@ -54,9 +61,11 @@ def reopen_source(opening: Opening, catalogue: Mapping[str, NDArray[Any]]) -> So
     if isinstance(spec, specs.LmdbSource):
         from grouphead.data.sources.lmdb import DatumSource
 
-        return DatumSource(spec, where, catalogue)
-    source = _open(spec, where, in_layer=False)
-    source.move_masks(Masks(*opening.masks))
+        source: Source = DatumSource(spec, where, catalogue)
+    else:
+        source = _open(spec, where, in_layer=False, with_gaps=opening.with_gaps)
+        source.move_masks(Masks(*opening.masks))
+    source.allow_gaps(opening.with_gaps)
     return source
 
 
@@ -69,16 +78,19 @@ def _with_full_transform(spec: specs.SourceSpec) -> specs.SourceSpec:
     return spec.model_copy(update={"transform": spec.full_transform})
 
 
-def _open(spec: specs.SourceSpec, where: Origin, in_layer: bool) -> Source:
+def _open(
+    spec: specs.SourceSpec, where: Origin, in_layer: bool, with_gaps: Collection[str]
+) -> Source:
     # The libraries behind some formats are slow to import.
     match spec:
         case specs.IdxSource():
             arrays = {"data": read_idx(spec.data, where.locate("data"))}
             if spec.label is not None:
                 arrays["label"] = read_idx(spec.label, where.locate("label"))
-            return ArraySource(arrays, spec.transform, where)
+            return ArraySource(arrays, spec.transform, where, with_gaps)
         case specs.NpzSource():
-            return ArraySource(read_npz(spec.path, where.locate("path")), spec.transform, where)
+            stored = read_npz(spec.path, where.locate("path"))
+            return ArraySource(stored, spec.transform, where, with_gaps)
         case specs.CifarSource():
             return CifarFiles(spec, where)
         case AnnotatedSource():
@@ -102,4 +114,4 @@ def _open(spec: specs.SourceSpec, where: Origin, in_layer: bool) -> Source:
 
             return open_image_folder(spec, where)
         case specs.PythonSource():
-            return UserSource(spec, where)
+            return UserSource(spec, where, with_gaps)

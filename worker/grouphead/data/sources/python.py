@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -35,7 +35,8 @@ class UserSource(Source):
     threads = 0
     runs_user_code = True
 
-    def __init__(self, spec: PythonSource, where: Origin) -> None:
+    def __init__(self, spec: PythonSource, where: Origin, with_gaps: Collection[str] = ()) -> None:
+        self.with_gaps = with_gaps
         self._title = f'data source "{spec.module}.{spec.source}"'
         self._location = where.locate("source")
         if spec.loaders and spec.module == "__main__":
@@ -172,7 +173,7 @@ class UserSource(Source):
         # A copy, since the source may fill the same array for its next sample.
         with np.errstate(over="ignore"):
             values = values.astype(np.uint8 if values.dtype == np.uint8 else np.float32)
-        if not np.isfinite(values).all():
+        if blob not in self.with_gaps and not np.isfinite(values).all():
             raise self._error(f"{subject} holds NaN or infinity; correct that sample")
         return values.reshape(sample_shape(blob, values.shape))
 

@@ -177,6 +177,7 @@ class UpdateWeights(Op):
                   h2 = mean(h2, momentum2, g * g)
 
     If `decoupled`, the penalty is no part of `g`, and `r * penalty` is taken from the weights too.
+    With `leaves_update`, what the rule takes from a weight also replaces its gradient.
     `scale` and `halt` hold one element each. Nothing changes unless `halt` equals zero.
     """
 
@@ -194,6 +195,7 @@ class UpdateWeights(Op):
     momentum2: float = 0
     l1: bool = False
     decoupled: bool = False
+    leaves_update: bool = False
 
     @property
     def histories(self) -> tuple[Tensor, ...]:

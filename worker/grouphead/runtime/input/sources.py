@@ -4,7 +4,7 @@ Opening them needs no device, and runs no user code unless the job's data is a P
 """
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,7 +21,9 @@ from grouphead.layers.classification import Labelled
 from grouphead.layers.data import Data, FileData, ImageData, WindowData
 from grouphead.spec.base import Origin
 from grouphead.spec.boxes import BOXES, AnnotatedSource
-from grouphead.spec.net import Phase
+from grouphead.spec.net import LayerSpec, Phase
+
+_KEEPING_GAPS = {"concat", "crop", "eltwise", "flatten", "reshape", "slice", "split", "tile"}
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,22 @@ def infer_with_data(graph: Graph, fed: NetData | None = None) -> KnownShapes:
     known = infer_graph(graph, {node: list(data.shapes.values()) for node, data in opened.items()})
     check_labels(graph, known.shapes, [*opened.values(), *filter(None, [fed])])
     return known
+
+
+def blobs_with_gaps(layers: Sequence[LayerSpec]) -> set[str]:
+    """Those in which NaN may mark a missing value, since they reach a user's layer as they are."""
+    names: set[str] = set()
+    for layer in reversed(layers):
+        kind = layer.type.lower()
+        if kind == "python" or (kind in _KEEPING_GAPS and not names.isdisjoint(layer.top)):
+            names.update(layer.bottom)
+    return names
+
+
+def allow_gaps(graph: Graph, sources: Iterable[NetData]) -> None:
+    names = blobs_with_gaps([node.spec for node in graph.nodes])
+    for data in sources:
+        data.shards.source.allow_gaps([b for v, b in data.blobs.items() if v.name in names])
 
 
 def check_labels(graph: Graph, shapes: Mapping[Value, Shape], sources: Iterable[NetData]) -> None:

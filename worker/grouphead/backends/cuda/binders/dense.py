@@ -122,5 +122,6 @@ def bind_update(gpu: Gpu, op: ops.UpdateWeights, memory: Buffers) -> Launch:
         *map(np.float32, (op.momentum, 1 - op.momentum, op.momentum2, 1 - op.momentum2)),
         np.int32(op.l1),
         np.int32(op.decoupled),
+        np.int32(op.leaves_update),
         np.int32(pack_width(4, flat, memory) == 4),
     )

@@ -51,8 +51,7 @@ UPDATE_RULE(adam) {
 
 // Where a piece starts in each of the flat buffers.
 struct Buffers {
-    float *weights, *history, *second_history;
-    const float* gradient;
+    float *weights, *history, *second_history, *gradient;
 };
 
 struct Penalty {
@@ -63,7 +62,7 @@ struct Penalty {
 // Updates pack number `place`.
 template <int N>
 __device__ inline void update(Buffers at, unsigned place, const Settings& settings, float scale,
-                              Penalty penalty) {
+                              Penalty penalty, int leaves_update) {
     auto weights = load<N>(at.weights, place), gradient = load<N>(at.gradient, place);
     auto history = load<N>(at.history, place);
     auto second_history = HISTORIES > 1 ? load<N>(at.second_history, place) : history;
@@ -78,18 +77,19 @@ __device__ inline void update(Buffers at, unsigned place, const Settings& settin
                 g += term;
             }
         }
-        weights.values[i] =
-            weight - RULE(settings, g, history.values + i, second_history.values + i);
+        gradient.values[i] = RULE(settings, g, history.values + i, second_history.values + i);
+        weights.values[i] = weight - gradient.values[i];
     }
     store(at.weights, place, weights.values);
+    if (leaves_update) store(at.gradient, place, gradient.values);
     store(at.history, place, history.values);
     if (HISTORIES > 1) store(at.second_history, place, second_history.values);
 }
 
-KERNEL update_weights(float* weights, const float* gradient, float* history, float* second_history,
+KERNEL update_weights(float* weights, float* gradient, float* history, float* second_history,
                       const float* schedule, const float* scale, const float* halt,
                       const Piece* pieces, float kept, float fresh, float second_kept,
-                      float second_fresh, int l1, int decoupled, int aligned) {
+                      float second_fresh, int l1, int decoupled, int leaves_update, int aligned) {
     if (*halt != 0) return;
     Piece piece = pieces[blockIdx.x];
     Settings settings = {schedule[0] * piece.rate_multiplier, schedule[1], schedule[2],
@@ -101,9 +101,9 @@ KERNEL update_weights(float* weights, const float* gradient, float* history, flo
     unsigned count = piece.stop - piece.start;
     unsigned packs = aligned && piece.start % 4 == 0 ? count / 4 : 0;
     for (unsigned place = threadIdx.x; place < packs; place += THREADS) {
-        update<4>(at, place, settings, gradient_scale, penalty);
+        update<4>(at, place, settings, gradient_scale, penalty, leaves_update);
     }
     for (unsigned place = 4 * packs + threadIdx.x; place < count; place += THREADS) {
-        update<1>(at, place, settings, gradient_scale, penalty);
+        update<1>(at, place, settings, gradient_scale, penalty, leaves_update);
     }
 }
