@@ -10,7 +10,7 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from tests.differential import comparison, interpreter, programs
+from tests.differential import comparison, interpreter, programs, solver_programs
 from tests.emulator import installation
 
 SAMPLE = Path(__file__).with_name("sample.jsonl.xz")
@@ -21,6 +21,7 @@ def parse_arguments():
     parser.add_argument("--caffe", required=True, help="a Python that can import BVLC Caffe 1.0")
     parser.add_argument("--programs", type=int, default=100, help="how many to compare")
     parser.add_argument("--seed", type=int, default=0, help="that of the first program")
+    parser.add_argument("--solvers", action="store_true", help="draw programs that have a solver")
     parser.add_argument("--device", default="cpu", help="cpu, reference, emulated or cuda")
     parser.add_argument("--shrink", type=int, default=3, help="how many failures to shrink")
     parser.add_argument("--record", action="store_true", help=f"write them to {SAMPLE.name}")
@@ -38,7 +39,7 @@ def compare(arguments, caffe, device):
     for seed in itertools.count(arguments.seed):
         if counts["agree"] + counts["differ"] == arguments.programs:
             break
-        program = programs.generate(seed)
+        program = (solver_programs if arguments.solvers else programs).generate(seed)
         expected = caffe(program)
         if expected[1]:
             counts["refused"] += 1

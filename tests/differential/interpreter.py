@@ -236,12 +236,14 @@ class Script:
         self.look(other, "twin ")
 
 
-def run(caffe, program, script_class=Script):
+def run(caffe, program):
     """In the current folder. An exception ends the program, and is returned beside what it saw."""
     if HERE not in sys.path:
         sys.path.append(HERE)
     import differential_layers
+    from solver_script import SolverScript
 
+    script_class = SolverScript if "solver" in program else Script
     script = differential_layers.Probe.script = script_class(caffe, program)
     try:
         for number, (name, arguments) in enumerate(program["calls"]):
@@ -270,6 +272,7 @@ def decode(line):
 def serve():
     """Each program runs in a child, since Caffe aborts on what it does not accept."""
     import caffe
+    import h5py  # noqa: F401 (so that no child has to)
 
     for line in sys.stdin:
         with tempfile.TemporaryDirectory() as folder:

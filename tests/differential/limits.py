@@ -20,6 +20,17 @@ HINGE_LOSS = (
     """Caffe's HingeLoss keeps its working values in its bottom's diff, so no net has one."""
 )
 
+DIVERGENCE = """Grouphead stops at a NaN, and large values magnify rounding. So a solver's program
+counts only if all that Caffe shows stays below 1,000. Its `delta` is too large to magnify any."""
+
+TEST_NETS_SHARE_AT_ONCE = """Caffe's test nets have weights of their own until the first test, so
+the script makes them share from the start."""
+
+
+def restore_moves_data(program):
+    """After a restore, Grouphead reads on where the snapshot was. Caffe stays where it is."""
+    return bool(_layers(program, "HDF5Data")) and any(n == "restore" for n, _ in program["calls"])
+
 
 def backward_before_forward(program):
     """Caffe would use whatever its layers' buffers hold. Grouphead asks for a forward pass."""
@@ -61,11 +72,20 @@ def weighted_top_grows(program):
     )
 
 
-AVOIDED = [backward_before_forward, scale_leaves_scratch, flatten_of_a_view, weighted_top_grows]
+AVOIDED = [
+    restore_moves_data,
+    backward_before_forward,
+    scale_leaves_scratch,
+    flatten_of_a_view,
+    weighted_top_grows,
+]
 
 
 def broken_by(program):
     return any(rule(program) for rule in AVOIDED)
+
+
+_STEPS = ("step", "solve", "apply_update", "descend_all")
 
 
 def _layers(program, *kinds):
@@ -88,9 +108,11 @@ def _goes_back_unready(program, spent):
         start, end = given.get("start"), given.get("end")
         if name == "resize":
             ready = set(names) if given["how"] == "forward" else set()
-        elif name in ("forward", "loss", "step"):
+        elif name == "build":
+            ready = set()
+        elif name in ("forward", "loss", *_STEPS):
             ready |= between(start, end)
-        if name in ("backward", "layer_by_layer", "step"):
+        if name in ("backward", "layer_by_layer", *_STEPS):
             if not between(end, start) <= ready:
                 return True
             ready -= spent & between(end, start)

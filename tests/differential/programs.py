@@ -29,7 +29,8 @@ def describe(program):
         f"  {number}. {name}({', '.join(f'{key}={value!r}' for key, value in given.items())})"
         for number, (name, given) in enumerate(program["calls"])
     ]
-    return "\n".join([" " + prototxt(program["net"]).rstrip(), *calls])
+    files = [" " + prototxt(program[key]).rstrip() for key in ("net", "solver") if key in program]
+    return "\n".join([*files, *calls])
 
 
 class CallMaker:
