@@ -126,7 +126,6 @@ class TestNanThatMarksAMissingTarget:
     SOURCES: ClassVar = {
         "npz": {"format": "npz", "path": "train.npz"},
         "hdf5": {"format": "hdf5", "path": "train.h5"},
-        "loaders": {"format": "hdf5", "path": "train.h5", "loaders": 1},
         "python": {
             "format": "python",
             "module": "user_layers",
@@ -134,6 +133,8 @@ class TestNanThatMarksAMissingTarget:
             "python_path": [str(Path(__file__).parent)],
         },
     }
+
+    SOURCES["loaders"] = SOURCES["python"] | {"loaders": 1}
 
     def solver(self, folder, last, source="npz"):
         with h5py.File(folder / "train.h5", "w") as file:
@@ -167,8 +168,8 @@ class TestNanThatMarksAMissingTarget:
             self.solver(tmp_path, [self.MASKED, self.PLAIN]).step()
 
     @np.errstate(over="ignore")
-    def test_it_is_not_blamed_for_a_fault_elsewhere(self, tmp_path):
+    def test_a_python_layer_that_fails_beside_it_is_named(self, tmp_path):
         solver = self.solver(tmp_path, [self.MASKED])
         solver.net.params["fc"][1].data[...] = 3e38
-        with pytest.raises(TrainingError, match=r'"loss": .* its forward pass'):
+        with pytest.raises(TrainingError, match=r'"loss": .* to which the data gives'):
             solver.step()

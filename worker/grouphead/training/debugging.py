@@ -27,7 +27,8 @@ class _Kind(IntEnum):
     FORWARD = 2
     BACKWARD = 3
     GRADIENT = 4
-    NONE = 5
+    UNMASKED = 5
+    NONE = 6
 
 
 class _Fault(NamedTuple):
@@ -77,6 +78,8 @@ def _replay(net: Executor, shard: int) -> _Fault:
             net.forward(range(node.position, node.position + 1))
         if bad := {top.name for top in node.tops if not _are_finite([net.slots[top].data])}:
             kind = _Kind.DATA if gives_samples else _Kind.FORWARD
+            if inherits and node.is_python and not bad <= with_gaps:
+                return _Fault(_Kind.UNMASKED, shard, node.position)
             fault = gap if inherits else _Fault(kind, shard, node.position)
             # A gap in the data is at fault only if no layer masks it.
             if fault.kind != _Kind.DATA or not bad <= with_gaps:
@@ -121,6 +124,10 @@ def _error(net: Executor, fault: _Fault, step: int) -> TrainingError:
         _Kind.WEIGHT: ("its weights", _RATE_ADVICE),
         _Kind.FORWARD: (f"its forward pass on shard {fault.shard}", _RATE_ADVICE),
         _Kind.BACKWARD: (f"its backward pass on shard {fault.shard}", _RATE_ADVICE),
+        _Kind.UNMASKED: (
+            f"its forward pass on shard {fault.shard}, to which the data gives one",
+            "mask that value, or correct the samples",
+        ),
         _Kind.GRADIENT: ("its gradient", _RATE_ADVICE),
     }[_Kind(fault.kind)]
     if isinstance(node.layer, Labelled):
@@ -129,7 +136,8 @@ def _error(net: Executor, fault: _Fault, step: int) -> TrainingError:
         advice = f"check its divisions, logarithms and roots; {advice}"
     # Of finite scores, such a layer makes a NaN only for a label that is no class.
     is_label = fault.kind == _Kind.FORWARD and isinstance(node.layer, Labelled)
-    return (BadSampleError if is_label or fault.kind == _Kind.DATA else TrainingError)(
+    is_sample = is_label or fault.kind in (_Kind.DATA, _Kind.UNMASKED)
+    return (BadSampleError if is_sample else TrainingError)(
         f'layer "{node.name}": {stopped}: the first NaN or infinity is in {found}; {advice}',
         layer=node.name,
     )
