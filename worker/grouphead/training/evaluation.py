@@ -124,8 +124,7 @@ class Evaluation:
         net = self.net
         if any(node.bottoms for node in net.data_layers):
             return False  # It writes a file, and so refuses several workers.
-        # A script sees each pass, and the statistics that it moves.
-        if net.settings.as_caffe or any(node.state for node in net.graph.nodes):
+        if any(node.state for node in net.graph.nodes):
             return True
         return any(
             remembers_passes(type(layer.instance))
