@@ -44,10 +44,14 @@ class Probe(caffe.Layer):
         for side, blobs in (("bottom", bottom), ("top", top if method != "setup" else ())):
             for index, blob in enumerate(listed(blobs)):
                 where = f"{self.label}.{method} {side}[{index}]"
-                if blob.count:
+                if not blob.count or (side == "bottom" and not len(blob.shape)):
+                    continue  # See `limits.EMPTY_BLOBS`.
+                self.script.see(where + ".shape", list(blob.shape))
+                # See `limits.SHARED_FROM_THE_START`.
+                if method != "setup":
                     self.script.see(where + ".data", blob.data)
                 # See `limits.PYTHON_DIFFS_START_AT_ZERO`.
-                if blob.count and (method, side) != ("backward", "bottom"):
+                if (method, side) != ("backward", "bottom"):
                     self.script.see(where + ".diff", blob.diff)
 
 

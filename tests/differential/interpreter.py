@@ -42,6 +42,11 @@ def is_split(name):
     return "_split" in name
 
 
+def has_shape(name, blob):
+    """See `limits.EMPTY_BLOBS`."""
+    return blob.count and (len(blob.shape) or not name.startswith("tanh"))
+
+
 class Script:
     """One program's objects, and the calls that it can make."""
 
@@ -56,7 +61,7 @@ class Script:
 
     def look(self, net, prefix=""):
         for name, blob in net.blobs.items():
-            if not is_split(name):
+            if not is_split(name) and has_shape(name, blob):
                 self.see(f"{prefix}{name}.data", blob.data)
                 self.see(f"{prefix}{name}.diff", blob.diff)
         for name, blobs in net.params.items():
@@ -219,6 +224,33 @@ class Script:
         blob.reshape(*shape)
         blob.data[...] = noise(shape, layer, index)
         blob.diff[...] = 0
+
+    def job(self):
+        """Two passes of a net that keeps no more blobs than a job's does. Layers see less there."""
+        seen, self.seen = self.seen, []
+        if self.is_bvlc:
+            net = self.caffe.Net(self.write_net(), self.caffe.TRAIN)
+        else:
+            import grouphead
+
+            device = self.caffe.defaults.device_name()
+            net = grouphead.Net(self.write_net(), phase="train", keep=(), device=device)
+            net.layer_dict = {name: net.layer(name) for name in net.params}
+        self.fill_weights(net)
+        for seed in range(2):
+            for name in net.inputs:
+                net.blobs[name].data[...] = self.values_for(name, net.blobs[name].data.shape, seed)
+            net.forward()
+            net.backward()
+        self.seen = seen
+        layers = self.program["net"]["layer"]
+        specs = {layer["name"]: layer.get("param", []) for layer in layers}
+        frozen = [s.get("name") for each in specs.values() for s in each if s.get("lr_mult") == 0]
+        for name, blobs in net.params.items():
+            for index, blob in enumerate(blobs):
+                self.see(f"job {name}[{index}].data", blob.data)
+                if specs[name][index:] and specs[name][index].get("name") not in frozen:
+                    self.see(f"job {name}[{index}].diff", blob.diff)
 
     def twin(self, phase, how):
         """Runs a second net on the same weights."""

@@ -4,7 +4,7 @@ NO_SPLIT_LAYERS = """Caffe's own Split layers and their tops are not looked at. 
 ends above one of them, but has run a reader of its blob, Caffe is made to run it too."""
 
 SHARED_FROM_THE_START = """Caffe's Flatten and Split share memory only once they have run, so Caffe
-is made to run them whenever the net has been built or resized."""
+is made to run them whenever the net has been built or resized. Layers look at no data in setup."""
 
 PYTHON_DIFFS_START_AT_ZERO = """In backward, a Python layer may add to a bottom's diff and assign a
 parameter's. Under Caffe such layers clear the first and add to the second. What a bottom's diff
@@ -16,9 +16,10 @@ RANDOM_DRAWS = """The generators differ, so the script sets all weights, and Dro
 NOT_IN_PLACE = ("AbsVal", "BNLL", "Log", "MVN", "Power")
 """In place, Caffe refuses these, or overwrites what their gradient needs. Ours is the true one."""
 
-HINGE_LOSS = (
-    """Caffe's HingeLoss keeps its working values in its bottom's diff, so no net has one."""
-)
+EMPTY_BLOBS = """A top that has no shape yet, and what follows from it, has no axes in Caffe, and one
+of length 0 in Grouphead. Nobody looks at these."""
+
+HINGE_LOSS = """Caffe's HingeLoss keeps working values in its bottom's diff, so no net has one."""
 
 DIVERGENCE = """Grouphead stops at a NaN, and large values magnify rounding. So a solver's program
 counts only if all that Caffe shows stays below 1,000. Its `delta` is too large to magnify any."""
@@ -72,12 +73,59 @@ def weighted_top_grows(program):
     )
 
 
+def lrn_top_changes(program):
+    """Caffe's LRN reads its top in backward, whatever has become of it. oneDNN's does not."""
+    tops = {each["top"][0] for each in _layers(program, "LRN")}
+    changed = {given.get("blob") for _, given in program["calls"] if given.get("part") == "data"}
+    for layer in program["net"]["layer"]:
+        bottoms = set(layer.get("bottom", ()))
+        if layer["type"] in ("Concat", "Flatten", "Reshape", "Slice", "Split") and bottoms & tops:
+            tops.update(layer["top"])
+        changed |= bottoms if "SpoilsBottom" in repr(layer) else bottoms & set(layer["top"])
+    return bool(tops & changed)
+
+
+def too_few_labels(program):
+    """Caffe's ContrastiveLoss never counts its labels, and reads past them. Grouphead refuses."""
+    has_fixed_batch = any(each.get("bottom") == [] for each in program["net"]["layer"])
+    return (
+        has_fixed_batch and _batches(program) != {2} and bool(_layers(program, "ContrastiveLoss"))
+    )
+
+
+def job_meets_a_quirk(program):
+    """Jobs compute what the layers say, where Caffe's shared memory makes it compute otherwise.
+
+    So the net of a job overwrites in place nothing but the top of a convolution or the like, has
+    no loss whose weight a gradient replaces, and its Python layers heed `propagate_down`.
+    """
+    if all(name != "job" for name, _ in program["calls"]):
+        return False
+    makers = {}
+    for layer in program["net"]["layer"]:
+        bottoms = layer.get("bottom", [])
+        if bottoms and layer["top"][:1] == bottoms[:1]:
+            if makers.get(bottoms[0]) not in _NEVER_READ_TOP or any(layer.get("loss_weight", ())):
+                return True
+        elif any("Loss" in makers.get(each, "") for each in bottoms):
+            return True
+        if layer["type"] == "Python" and "propagate_down" in layer:
+            return True
+        makers |= dict.fromkeys(layer["top"], layer["type"])
+    return False
+
+
+_NEVER_READ_TOP = {"BatchNorm", "Bias", "Convolution", "Deconvolution", "InnerProduct", "Scale"}
+
 AVOIDED = [
     restore_moves_data,
     backward_before_forward,
     scale_leaves_scratch,
     flatten_of_a_view,
     weighted_top_grows,
+    lrn_top_changes,
+    too_few_labels,
+    job_meets_a_quirk,
 ]
 
 

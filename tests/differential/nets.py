@@ -24,6 +24,7 @@ _MAPS = [
     ("Dropout", {"dropout_param": {"dropout_ratio": 0}}),
     ("Softmax", {}),
     ("MVN", {"mvn_param": {"across_channels": True, "normalize_variance": False}}),
+    ("MVN", {"mvn_param": {"across_channels": True, "eps": 0.1}}),
     ("Log", {"log_param": {"scale": 0.1, "shift": 5}}),
     ("PReLU", {"prelu_param": {"channel_shared": True}}),
     ("PReLU", {}),
@@ -53,6 +54,7 @@ class NetMaker:
 
     def make(self):
         rng = self.rng
+        self.is_forced = rng.random() < 0.35
         self.input("data", rng.choice(_SAMPLES))
         if rng.random() < 0.25:
             self.input("more", rng.choice(_SAMPLES))
@@ -77,7 +79,7 @@ class NetMaker:
             self.read_loss()
         if rng.random() < 0.3:
             self.bystander(self.pick())
-        return {"force_backward": rng.random() < 0.35, "layer": self.layers}
+        return {"force_backward": self.is_forced, "layer": self.layers}
 
     def pick(self, shape=None):
         names = [name for name, own in self.shapes.items() if shape in (None, own)]
@@ -155,9 +157,8 @@ class NetMaker:
     def map(self, x):
         kind, fields = self.rng.choice(_MAPS)
         params = {"PReLU": 1, "Bias": 1, "Scale": 1 + bool(fields), "BatchNorm": 3}.get(kind, 0)
-        self.add(
-            kind, [x], [self.shapes[x]], in_place=kind not in NOT_IN_PLACE, params=params, **fields
-        )
+        shape = self.shapes[x] + (1,) * (3 - len(self.shapes[x])) * (kind == "MVN")
+        self.add(kind, [x], [shape], in_place=kind not in NOT_IN_PLACE, params=params, **fields)
 
     def dense(self, x):
         options = {"num_output": 4, "bias_term": self.rng.random() < 0.8}
@@ -211,12 +212,14 @@ class NetMaker:
         kind = self.rng.choice(["Tile", "Reduction", "Crop", "Im2col", "SPP", "Embed", "Late"])
         if kind == "Tile" and shape[0] <= 4:
             self.add(kind, [x], [(2 * shape[0], *shape[1:])], tile_param={"tiles": 2})
-        elif kind == "Embed":
+        elif kind == "Embed" and not self.is_forced:
             options = {"num_output": 4, "input_dim": 2}
             layer = self.add(kind, [self.label()], [(4,)], params=2, embed_param=options)
             layer.pop("propagate_down", None)
         elif kind == "Late":
-            self.add_python("OneRowAtFirst", [x], [None], weight="default")
+            self.add_python(
+                self.rng.choice(["OneRowAtFirst", "ShapesLate"]), [x], [None], weight="default"
+            )
             self.add("TanH", self.layers[-1]["top"], [None], weight="default")
             self.add_python("Loss", self.layers[-1]["top"], [None], weight=1)
         elif shape[1:] != (4, 4):
@@ -279,6 +282,8 @@ class NetMaker:
 
     def bystander(self, x):
         kind = self.rng.choice(["Silence", "Monitor", "ShapesLate", "Threshold", "ArgMax"])
+        if self.is_forced and kind in ("Threshold", "ArgMax"):
+            return  # They have no backward pass, and Caffe would abort.
         if kind == "Silence":
             self.add(kind, [x], [])
         elif kind == "ArgMax":

@@ -110,7 +110,7 @@ class CallMaker:
 
     def other(self):
         rng = self.rng
-        kind = rng.choice(["loss", "layer_by_layer", "watch", "hold", "twin"])
+        kind = rng.choice(["loss", "layer_by_layer", "watch", "hold", "twin", "job", "job"])
         if kind == "watch":
             self.call(kind, blob=rng.choice(self.blobs))
         elif kind == "hold":

@@ -164,6 +164,14 @@ def test_a_cursor_that_is_wrongly_marked_sharded_stops_the_job(tmp_path):
     assert '"feed": it is marked sharded, but gave workers 0 and 1 the same samples' in done.stderr
 
 
+@pytest.mark.slow
+def test_a_layer_that_learns_in_an_attribute_is_named(tmp_path):
+    job = write_job(tmp_path, [user_layer("own", "LearnsInAnAttribute"), *CLASSIFIER])
+    done = run_grouphead("run", job, "--workers", 2, "--out", tmp_path / "out")
+    assert done.returncode == 0
+    assert (done.stdout + done.stderr).count('"own" seems to learn in self.shift') == 1
+
+
 def test_replicas_that_drift_apart_fail_and_name_the_parameter(tmp_path):
     job = write_job(tmp_path, [user_layer("drifts", "Drifts"), *CLASSIFIER])
     done = run_grouphead("run", job, "--workers", 2, "--out", tmp_path / "out")

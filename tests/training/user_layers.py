@@ -191,3 +191,11 @@ class Gaps:
 
     def sample(self, index, rng):
         return {"data": np.ones(4), "target": [index if index % 2 else np.nan]}
+
+
+class LearnsInAnAttribute(SameShape):
+    shift = 0.0
+
+    def forward(self, bottom, top):
+        self.shift = 0.9 * self.shift + 0.1 * float(bottom[0].data.mean())
+        top[0].data[...] = bottom[0].data - self.shift

@@ -58,16 +58,6 @@ def rectifier_slope(node: Node, bottom: Expr, top: Expr) -> Expr | None:
     return None
 
 
-def spoilt_by(node: Node, later: Node) -> bool:
-    """Whether its gradient is wrong, in Caffe too, if the `later` layer overwrites its top."""
-    kind, over = type_of(node), type_of(later)
-    if over == "Dropout" and not later.layer.is_random(later.phase):
-        return False
-    if kind == "ReLU":
-        return node.spec.top == node.spec.bottom and over not in ("Dropout", "ReLU", "Python")
-    return reads_of(node).top
-
-
 def is_view(node: Node) -> bool:
     """Whether its tops are its bottom's data itself, under other names."""
     kind, is_single = type_of(node), len(node.bottoms) == len(node.tops) == 1

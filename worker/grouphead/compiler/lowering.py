@@ -146,7 +146,7 @@ class _Lowering:
         intact = {*io.bottom[reads.bottoms], *io.top[: reads.top]}
         for top, bottom in overwritten.items():
             intact.add(copy := self._tensor(bottom, "data"))
-            forward = (Map(copy, self._tensor(top, "data")), *forward)
+            forward = _before_use(Map(copy, self._tensor(top, "data")), forward)
             if backward:
                 backward = (Map(self._tensor(top, "diff"), self._tensor(bottom, "diff")), *backward)
         read = {tensor.storage for op in backward for tensor in op.reads()}
@@ -212,6 +212,14 @@ class _Lowering:
             else:
                 self.tensors[ref] = Tensor.new(f"{blob.name} {part}", self.shapes[blob])
         return self.tensors[ref]
+
+
+def _before_use(copy: Map, ops: tuple[Op, ...]) -> tuple[Op, ...]:
+    """As late as the copy can come, so that it fuses with the op that needs it."""
+    storages = {tensor.storage for _, tensor in copy.operands()}
+    uses = (n for n, op in enumerate(ops) for _, each in op.operands() if each.storage in storages)
+    first = next(uses, 0)
+    return (*ops[:first], copy, *ops[first:])
 
 
 def _both_passes(node: Node, io: Operands, diffs: _Diffs) -> _Passes:

@@ -4,12 +4,11 @@ A blob that is computed in place is one slot. The tops of a Reshape or the like 
 memory. Where several layers read a blob, each has a diff of its own, and the blob's is their sum.
 """
 
-import logging
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import TypeVar, cast
 
-from grouphead.compiler.caffe_blobs import forked_values, is_view, spoilt_by, type_of
+from grouphead.compiler.caffe_blobs import forked_values, is_view, type_of
 from grouphead.compiler.gradients import GradientPlan
 from grouphead.compiler.graph import Graph, Node
 from grouphead.compiler.shapes import infer
@@ -54,7 +53,6 @@ class CaffeMemory:
     def __init__(self, graph: Graph, slots: dict[Value, Slot]) -> None:
         self.in_place: dict[Value, Value] = {}
         self.views: dict[Node, ViewLayer] = {}
-        self._nodes = graph.nodes
         self._slots, self._forked = slots, forked_values(graph)
         self._bottoms: dict[Node, list[Slot]] = {}
         self._readers: dict[Value, list[int]] = {}
@@ -103,8 +101,6 @@ class CaffeMemory:
                     for each in (slot, *slot.branches):
                         each.diff = view.tops[0].diff if each.diff is old else each.diff
 
-        self._warn_of_overwriting(gradients)
-
     def due_sums(self, span: range | None) -> list[Value]:
         """The forked blobs whose diffs this backward pass adds up, the first to be done last."""
         return [
@@ -120,32 +116,6 @@ class CaffeMemory:
         while due and due[-1].producer >= position:
             slot = self._slots[due.pop()]
             slot.diff.assign_sum([each.diff for each in slot.branches])
-
-    def _warn_of_overwriting(self, gradients: GradientPlan) -> None:
-        """Once for a net. A job keeps each version of a blob, and so would give other results."""
-        for top in self.in_place:
-            later, memory = self._nodes[top.producer], self._slots[top].data
-            made = [
-                (node, value)
-                for node in self._nodes[: later.position]
-                for value in node.tops
-                if self._slots[value].data is memory
-            ]
-            faults = [
-                f'the top of layer "{node.name}", whose gradient is therefore wrong'
-                for node, _ in made
-                if node in gradients.layers and spoilt_by(node, later)
-            ] + [
-                f'blob "{value.name}" too, which shares its memory and has other readers'
-                for node, value in made
-                if len(self._readers.get(value, ())) > 1 or (is_view(node) and node.tops[1:])
-            ]
-            if faults:
-                logging.getLogger("grouphead").warning(
-                    f'layer "{later.name}" works in place, so as in Caffe it overwrites '
-                    f"{faults[0]}; give it a top of its own"
-                )
-                return
 
     def _branch(self, node: Node, bottom: Value) -> Slot:
         if bottom not in self._forked:

@@ -1,6 +1,7 @@
 """Builds a graph on a back end, and runs its passes."""
 
 import copy
+import logging
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -11,6 +12,7 @@ import numpy as np
 
 from grouphead.backends.base import Backend
 from grouphead.compiler.caffe_blobs import plan_caffe_gradients
+from grouphead.compiler.caffe_quirks import describe_quirk
 from grouphead.compiler.gradients import GradientPlan, plan_gradients
 from grouphead.compiler.graph import Graph, Node, with_traced_layers
 from grouphead.compiler.lowering import LoweringContext
@@ -114,6 +116,12 @@ class Executor:
         self._steps = [node.step for node in graph.nodes if node.step]
         table = build_table(graph, self._set_up_layers())
         self.gradients = self._plan_gradients(table)
+        # Only nets from Caffe's files have this default. A test net would repeat the notice.
+        is_caffes = settings.as_caffe or graph.spec.default_filler == "constant"
+        if is_caffes and share_from is None:
+            quirk = describe_quirk(graph, self.gradients, as_caffe=settings.as_caffe)
+            if quirk:
+                logging.getLogger("grouphead").warning(quirk)
         self._spent_weights = self._find_spent_weights()
         self.flat = FlatParameters(table, backend) if settings.for_solver else None
         self.parameters = Parameters(table, backend, self.flat)
