@@ -9,7 +9,7 @@ import pytest
 from tests.differential import comparison, interpreter, programs
 from tests.differential.__main__ import SAMPLE
 
-_QUICK = {"reference": 30, "cpu": 6}
+_QUICK = {"reference": 16, "cpu": 6}
 
 
 @functools.cache

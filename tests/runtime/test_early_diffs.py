@@ -67,6 +67,12 @@ def test_a_parameters_gradient_from_forward_adds_up_over_passes(device, keep):
         assert_close(net.params["loss"][0].diff, passes * 0.5 * X.sum(0))
 
 
+def test_a_gradient_from_forward_counts_though_no_backward_runs(keep):
+    net = Net([inputs(x=X.shape), python("centre", AssignsInForward)], device="cpu", keep=keep)
+    net.forward(x=X)
+    assert_close(net.params["centre"][0].diff, X.sum(0))
+
+
 def test_a_weight_in_a_loss_diff_stays_but_one_given_to_backward_does_not(keep):
     layers = [inputs(x=X.shape), layer("loss", "Power", scale=3, loss_weight=2)]
     net = Net(layers, device="cpu", keep=keep, force_backward=True)

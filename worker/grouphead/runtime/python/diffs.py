@@ -116,8 +116,8 @@ class LayerParameter:
         if self.diff.is_held:
             hooks.kept[self._watcher] = self.diff
 
-    def connect(self, stored: Slot, *, learns: bool) -> None:
-        self.stored, self._watcher.real = stored, stored.diff if learns else None
+    def connect(self, stored: Slot) -> None:
+        self.stored, self._watcher.real = stored, stored.diff
         if not stored.fixed_because and self._fixed is None:
             self.own.fixed_because = ""
         self._show_stored()

@@ -109,9 +109,8 @@ class PythonLayer:
     def connect(self, stored: Sequence[Slot], wanted: LayerGradients | None) -> None:
         """Points the layer's own blobs at the net's parameters."""
         self._wanted = wanted
-        for index, (parameter, slot) in enumerate(zip(self._parameters, stored, strict=True)):
-            learns = self._as_caffe or bool(wanted and wanted.param_diffs[index])
-            parameter.connect(slot, learns=learns)
+        for parameter, slot in zip(self._parameters, stored, strict=True):
+            parameter.connect(slot)
 
     def require_hooks(self) -> None:
         """Finds a missing method without a pass. A job for GPUs may be checked on a CPU."""
