@@ -16,8 +16,8 @@ RANDOM_DRAWS = """The generators differ, so the script sets all weights, and Dro
 NOT_IN_PLACE = ("AbsVal", "BNLL", "Log", "MVN", "Power")
 """In place, Caffe refuses these, or overwrites what their gradient needs. Ours is the true one."""
 
-EMPTY_BLOBS = """A top that has no shape yet, and what follows from it, has no axes in Caffe, and one
-of length 0 in Grouphead. Nobody looks at these."""
+EMPTY_BLOBS = """A top that has no shape yet, and what follows from it, has no axes in Caffe,
+and one of length 0 in Grouphead. Nobody looks at these."""
 
 HINGE_LOSS = """Caffe's HingeLoss keeps working values in its bottom's diff, so no net has one."""
 
@@ -85,6 +85,18 @@ def lrn_top_changes(program):
     return bool(tops & changed)
 
 
+def shared_parameter_grows(program):
+    """In Caffe that silently ends the sharing. In Grouphead it stays shared."""
+    grown = {given["layer"] for name, given in program["calls"] if name == "reshape_param"}
+    names = [
+        (spec["name"], layer["name"])
+        for layer in program["net"]["layer"]
+        for spec in layer.get("param", ())
+        if "name" in spec
+    ]
+    return any(a == b and one != other and one in grown for a, one in names for b, other in names)
+
+
 def too_few_labels(program):
     """Caffe's ContrastiveLoss never counts its labels, and reads past them. Grouphead refuses."""
     has_fixed_batch = any(each.get("bottom") == [] for each in program["net"]["layer"])
@@ -124,6 +136,7 @@ AVOIDED = [
     flatten_of_a_view,
     weighted_top_grows,
     lrn_top_changes,
+    shared_parameter_grows,
     too_few_labels,
     job_meets_a_quirk,
 ]
