@@ -29,7 +29,7 @@ ASSUMED = frozenset(
 UNNEEDED = frozenset(
     {
         *("mpich", "onednn-cpu-gomp", "onednn-devel-cpu-gomp"),
-        *("grouphead", "hatchling", "hdf5plugin", "pillow-heif", "tensorboard"),
+        *("grouphead", "hatchling", "hdf5plugin", "pillow-heif", "plyvel", "tensorboard"),
     }
 )
 """What only the CPU's back end and communicator use, or only tests that need no GPU. Those ask for

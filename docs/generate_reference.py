@@ -183,13 +183,13 @@ def _key_table(path: str, kinds: tuple[_Model, ...], titles: Mapping[_Model, str
     used = []
     for model in kinds:
         fields = _keys(model)
-        name = _choices(fields["format"].annotation)[0] if len(kinds) > 1 else ""
+        name, *others = _choices(fields["format"].annotation) if len(kinds) > 1 else [""]
         for key, field in fields.items():
             if key != "format":
                 used.append(f"{key} of {name}" if f"{key} of {name}" in words else key)
                 default = defaults[key] if key in defaults else _default(field)
                 row = f"`{key}`", _type(field.annotation, titles), default, words.get(used[-1], "")
-                formats.setdefault(row, []).append(f"`{name}`")
+                formats.setdefault(row, []).append(", ".join(f"`{n}`" for n in (name, *others)))
     _require_the_same(f'the keys of "{path}"', used, words)
     if len(kinds) == 1:
         return _table(("Key", "Type", "Default", "Meaning"), formats)

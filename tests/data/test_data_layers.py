@@ -131,7 +131,6 @@ def test_a_net_is_wired_without_its_data():
     assert [value.name for value in graph.outputs] == ["loss"]
     assert not infer_graph(graph).shapes
     assert 'folder "absent" does not exist' in refusal(net_of, source)
-    assert "LevelDB is not supported" in refusal(net_of, source | {"backend": "LEVELDB"})
 
 
 def test_a_prototxts_paths_start_at_the_current_folder_or_else_at_its_own(tmp_path, monkeypatch):

@@ -44,7 +44,7 @@ def test_a_deep_and_edited_tree_reads_as_lmdbs_own_cursor_does(tmp_path, version
         assert written.stat()["depth"] > 2
         with written.begin() as transaction:
             want = list(transaction.cursor())
-    database = lmdb_pages.open_database(str(tmp_path), None)
+    database = lmdb_pages.open_lmdb(str(tmp_path), None)
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(database.record, range(database.length))) == want
 
@@ -126,8 +126,6 @@ def test_what_is_no_whole_lmdb_is_named(database, tmp_path):
         assert "is truncated or damaged, or is not an LMDB" in refusal(opened, "lmdb", database)
     assert "holds no records" in refusal(opened, "lmdb", write_lmdb(tmp_path / "empty", []))
     assert 'did you mean "train_lmdb"?' in refusal(opened, "lmdb", tmp_path / "train_db")
-    file.rename(database / "CURRENT")
-    assert "LevelDB is not supported" in refusal(opened, "lmdb", database)
 
 
 def test_damaged_pages_are_read_or_refused(tmp_path):

@@ -309,3 +309,28 @@ def test_export_names_weights_that_are_nan(tmp_path, caplog):
     write_weights(files["weights"], {"fc": [np.full((3, 2), np.nan, "f"), np.zeros(3, "f")]})
     grouphead.export(out=tmp_path / "caffe", to="caffe", **files)
     assert 'the weights of layer "fc" hold NaNs' in caplog.text
+
+
+def test_a_stage_and_a_level_choose_the_layers(tmp_path, caplog):
+    (net := tmp_path / "net.prototxt").write_text(
+        """
+        layer { name: "data" type: "Input" top: "data" input_param { shape { dim: 1 dim: 2 } } }
+        layer { name: "a" type: "Power" bottom: "data" top: "y" power_param { scale: 2 } }
+        layer { name: "b" type: "Power" bottom: "y" top: "y" power_param { shift: 1 }
+                include { stage: "deploy" } }
+        layer { name: "c" type: "Power" bottom: "y" top: "y" power_param { shift: 10 }
+                include { min_level: 2 } }
+        """
+    )
+    x = np.float32([[1, 2]])
+    for state, shift in [
+        ({}, 0),
+        ({"stage": "deploy"}, 1),
+        ({"stage": ["deploy"], "level": 2}, 11),
+    ]:
+        np.testing.assert_equal(grouphead.predict(net, x, **state)["y"], 2 * x + shift)
+        written = grouphead.export(net, tmp_path / "out", to="caffe", **state).files
+        np.testing.assert_equal(grouphead.Net(written[0]).forward(data=x)["y"], 2 * x + shift)
+    assert "stage" not in caplog.text
+    grouphead.predict(net, x, stage="depoly")
+    assert 'no layer names the stage "depoly"; did you mean "deploy"?' in caplog.text

@@ -49,6 +49,8 @@ def export(
     blobs: Sequence[str] = (),
     shape: SampleShapes | None = None,
     transform: Mapping[str, Any] | None = None,
+    stage: str | Sequence[str] = (),
+    level: int | None = None,
 ) -> Exported:
     """Writes the net that `predict` would run, `to` "caffe" or "onnx".
 
@@ -56,7 +58,7 @@ def export(
     """
     if to not in ("caffe", "onnx"):
         raise InputError(f'cannot export to "{to}"; use "caffe" or "onnx"')
-    opened = open_model(model, weights, blobs, shape, transform)
+    opened = open_model(model, weights, blobs, shape, transform, stage, level)
     _refuse_dynamic(opened.net, takes_traced=to == "onnx")
     paths = (_caffe_paths if to == "caffe" else _onnx_paths)(expand_path(out))
     frozen = _frozen(opened)

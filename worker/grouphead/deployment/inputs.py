@@ -21,7 +21,7 @@ from grouphead.spec.base import Origin
 from grouphead.spec.data import ImageSource, SourceSpec, Transform
 
 _MAX_SAMPLE_VALUES = 2**28
-_IMAGE_FORMATS = ("cifar", "image_folder", "image_list", "lmdb")
+_IMAGE_FORMATS = ("cifar", "image_folder", "image_list", "leveldb", "lmdb")
 
 
 @dataclass(frozen=True)
@@ -86,8 +86,8 @@ def input_from_source(
         except InputError:
             return False
 
-    # LMDB's images are Caffe's, and so BGR. Arrays come from other tools, which use RGB.
-    order = "bgr" if spec.format == "lmdb" else "rgb"
+    # A database's images are Caffe's, and so BGR. Arrays come from other tools, which use RGB.
+    order = "bgr" if spec.format in ("lmdb", "leveldb") else "rgb"
     return ModelInput(
         find_sample,
         batch,

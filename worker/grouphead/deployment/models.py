@@ -33,6 +33,7 @@ from grouphead.spec.base import Origin
 from grouphead.spec.data import DataSpec, SourceSpec, Transform
 from grouphead.spec.files import StrPath, expand_path, read_text
 from grouphead.spec.net import LayerSpec, NetSpec, Phase
+from grouphead.spec.solver import StateChange
 from grouphead.spec.validation import validate
 from grouphead.spec.yaml_text import parse_yaml
 
@@ -119,8 +120,11 @@ def open_model(
     blobs: Sequence[str] = (),
     shape: SampleShapes | None = None,
     transform: Mapping[str, Any] | None = None,
+    stage: str | Sequence[str] = (),
+    level: int | None = None,
 ) -> Model:
     stored = _read(expand_path(path), None if weights is None else expand_path(weights))
+    stored = replace(stored, net=_at_stage(stored.net, stage, level))
     trimmed = trim(stored.net, [blobs] if isinstance(blobs, str) else blobs, stored.outputs)
     if not trimmed.inputs:
         raise InputError("these blobs depend on no input; name others", stored.net.origin.locate())
@@ -146,6 +150,20 @@ def open_model(
 
 def unwritable(path: Path, error: OSError) -> InputError:
     return InputError(f'cannot write "{path}": {error.strerror}; choose another --out')
+
+
+def _at_stage(net: NetSpec, stage: str | Sequence[str], level: int | None) -> NetSpec:
+    """A misspelt stage would silently give another net."""
+    stages = (stage,) if isinstance(stage, str) else tuple(stage)
+    rules = [rule for layer in net.layers for rule in (*layer.include, *layer.exclude)]
+    known = dict.fromkeys(name for rule in rules for name in (*rule.stage, *rule.not_stage))
+    for name in stages:
+        if name not in known:
+            advice = suggest(name, known) if known else "the net has no stages"
+            logging.getLogger("grouphead").warning(f'no layer names the stage "{name}"; {advice}')
+    return net.model_copy(
+        update={"state": StateChange(level=level, stage=stages).applied_to(net.state)}
+    )
 
 
 def _read(path: Path, weights: Path | None) -> _Stored:

@@ -41,12 +41,15 @@ def predict(
     batch_size: int | None = None,
     shape: SampleShapes | None = None,
     transform: Mapping[str, Any] | None = None,
+    stage: str | Sequence[str] = (),
+    level: int | None = None,
     channel_order: str | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> dict[str, NDArray[Any]]:
     """Each output blob for all the samples, which are transformed as the model's test data was.
 
     `model` is an output folder, a net file, or a Caffe2 predict net whose init net is `weights`.
+    `stage` adds to the net's stages, and `level` replaces its level.
     For images the result also has `files`, and `classes` if the model's have names. It is saved at
     `out` as npz. `progress` is told how many samples are done, and how many there are.
 
@@ -57,11 +60,10 @@ def predict(
     if channel_order not in (None, "bgr", "rgb"):
         raise InputError(f'unknown channel order "{channel_order}"; use "bgr" or "rgb"')
     paths = [expand_path(each) for each in (model, weights) if each is not None]
-    settings = _spelt_out([blobs, shape, transform])
+    choices = blobs, shape, transform, stage, level
+    settings = _spelt_out(list(choices))
     key = (*map(os.path.abspath, paths), _current_folder(), device, os.getpid(), settings)
-    load = partial(
-        net_cache.load, key, paths, partial(open_model, model, weights, blobs, shape, transform)
-    )
+    load = partial(net_cache.load, key, paths, partial(open_model, model, weights, *choices))
     loaded = net_cache.take(key) or load()
     opened = loaded.model
     samples = open_samples(inputs, opened, channel_order)

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -131,6 +131,45 @@ def query_devices(flag: GpuFlag) -> Iterator[str]:
     yield f"Querying GPUs {','.join(map(str, ids))}"
     for index in ids:
         yield from device_lines(index)
+
+
+def convert_imageset(root: str, listing: str, out: str, **flags: Any) -> Iterator[str]:
+    """The log of `caffe convert_imageset`. The flags have Caffe's names."""
+    # OpenCV is slow to import.
+    from grouphead.tools import imageset
+
+    stored = {f.name: flags.pop(f.name) for f in fields(imageset.ImageOptions) if f.name in flags}
+    return imageset.convert_imageset(root, listing, out, imageset.ImageOptions(**stored), **flags)
+
+
+def compute_image_mean(database: str, out: str | None) -> Iterator[str]:
+    """The log of `caffe compute_image_mean`."""
+    from grouphead.tools import means
+
+    return means.compute_image_mean(database, out)
+
+
+def extract_features(
+    model: str,
+    blobs: Sequence[str],
+    databases: Sequence[str],
+    batches: int,
+    backend: str,
+    flags: CaffeFlags,
+) -> Iterator[str]:
+    """The log of `caffe extract_features`, which runs in this process."""
+    from grouphead.tools import features
+
+    net = yield from _build(_read_net(model, flags), flags, phase=Phase.TEST, keep=blobs)
+    yield from features.extract_features(net, blobs, databases, batches, backend)
+
+
+def upgrade(tool: str, source: str, out: str) -> Iterator[str]:
+    """The log of one of the three upgrade tools."""
+    from grouphead.tools import upgrades
+
+    lines: Iterator[str] = getattr(upgrades, tool)(source, out)
+    return lines
 
 
 def import_files(

@@ -76,9 +76,9 @@ class _Streamed(FileData):
 
 @register
 class Data(_Streamed):
-    """Reads an LMDB of Datum messages. Encoded images are BGR. The second top is the label.
+    """Reads an LMDB or a LevelDB of Datums. Encoded images are BGR. The second top is the label.
 
-    `rand_skip` and `prefetch` are accepted and ignored. LevelDB is not supported.
+    `backend`, `rand_skip` and `prefetch` are accepted and ignored.
     """
 
     top_count: ClassVar = range(1, 3)

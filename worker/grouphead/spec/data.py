@@ -198,11 +198,11 @@ class CifarSource(_Source):
 
 
 class LmdbSource(DecodedSource):
-    """Encoded images keep their own channels unless `is_color` is given."""
+    """Its files say which kind it is. Encoded images keep their channels without `is_color`."""
 
     folder_keys = ("path",)
 
-    format: Literal["lmdb"]
+    format: Literal["lmdb", "leveldb"]
     path: Name
     is_color: bool | None = None
 

@@ -16,7 +16,7 @@ SUMMARIES = {
     "predict": "run a trained model on arrays or images",
     "export": "write a trained model for Caffe or as ONNX",
     "import": "turn Caffe's solver or net into an editable YAML job",
-    "caffe": "train, test, time or device_query, with the flags of Caffe's own tool",
+    "caffe": "Caffe's own tools, such as train and convert_imageset, with their flags",
     "python": "run a script in which `import caffe` works, on one worker or several",
     "serve": "run a coordinator, with an agent for this host",
     "agent": "offer this host's devices to a coordinator",

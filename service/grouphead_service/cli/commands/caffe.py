@@ -1,11 +1,12 @@
-"""`grouphead caffe`: Caffe's own tool, with its flags in either spelling."""
+"""`grouphead caffe`: Caffe's own tools, with their flags as gflags takes them."""
 
 import os
 import signal
 import threading
-from argparse import SUPPRESS, ArgumentParser, Namespace
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from argparse import REMAINDER, SUPPRESS, Action, ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -15,7 +16,7 @@ from grouphead_service.cli import options, output
 from grouphead_service.cli.exit_codes import ExitCode
 
 if TYPE_CHECKING:
-    from grouphead.front.caffe import CaffeTraining
+    from grouphead.front.caffe import CaffeFlags, CaffeTraining
 
 
 _LOOK_SECONDS = 0.1
@@ -28,8 +29,32 @@ _ACTIONS = {
     "test": (("model", "weights"), ("iterations", "stage", "level")),
     "time": (("model",), ("weights", "iterations", "phase", "stage", "level")),
     "device_query": ((), ()),
+    "convert_imageset": (
+        (),
+        (
+            *("backend", "gray", "shuffle", "resize_height", "resize_width", "check_size"),
+            *("encoded", "encode_type"),
+        ),
+    ),
+    "compute_image_mean": ((), ("backend",)),
+    "extract_features": ((), ("stage", "level")),
+    "upgrade_net_proto_text": ((), ()),
+    "upgrade_net_proto_binary": ((), ()),
+    "upgrade_solver_proto_text": ((), ()),
 }
 """The flags that each needs, and the others that it takes."""
+
+_OPERANDS = {
+    "convert_imageset": "ROOTFOLDER/ LISTFILE DB_NAME",
+    "compute_image_mean": "INPUT_DB [OUTPUT_FILE]",
+    "extract_features": "WEIGHTS NET BLOB,... DB_NAME,... BATCHES DB_TYPE [CPU|GPU] [DEVICE_ID]",
+    "upgrade_net_proto_text": "IN OUT",
+    "upgrade_net_proto_binary": "IN OUT",
+    "upgrade_solver_proto_text": "IN OUT",
+}
+_BACKENDS = ("lmdb", "leveldb")
+_TRUTH = dict.fromkeys(("1", "t", "true", "y", "yes"), True)
+_TRUTH |= dict.fromkeys(("0", "f", "false", "n", "no"), False)
 
 
 def _gpus(text: str) -> list[int] | str | None:
@@ -38,6 +63,7 @@ def _gpus(text: str) -> list[int] | str | None:
 
 
 _EFFECT = {"type": str.lower, "choices": ("stop", "snapshot", "none")}
+_SWITCH = {"action": "store_true"}
 _FLAGS: Mapping[str, Mapping[str, Any]] = {
     "solver": {"metavar": "FILE", "help": "the solver to train with"},
     "model": {"metavar": "FILE", "help": "the net to test or time"},
@@ -55,6 +81,14 @@ _FLAGS: Mapping[str, Mapping[str, Any]] = {
     "sigint_effect": _EFFECT | {"help": "default: stop"},
     "sighup_effect": _EFFECT | {"help": "default: snapshot"},
     "out": {"type": Path, "metavar": "DIR", "help": "the output folder (default: one in runs/)"},
+    "backend": {"type": str.lower, "choices": _BACKENDS, "help": "what to write (default: lmdb)"},
+    "gray": _SWITCH | {"help": "store the images in grey"},
+    "shuffle": _SWITCH | {"help": "store the images in a random order"},
+    "resize_height": {"type": int, "metavar": "N", "help": "the height at which to store them"},
+    "resize_width": {"type": int, "metavar": "N", "help": "the width at which to store them"},
+    "check_size": _SWITCH | {"help": "stop at an image whose size is not that of the first"},
+    "encoded": _SWITCH | {"help": "store image files, and not their pixels"},
+    "encode_type": {"metavar": "png|jpg", "help": "store image files of this kind"},
     "log_dir": {"type": Path, "metavar": "DIR", "help": "also log to DIR/caffe.INFO"},
     # The log always goes to stderr, which is all that these two of glog's ask for.
     "logtostderr": {"nargs": "?", "help": SUPPRESS},
@@ -64,9 +98,61 @@ _FOR_ALL = ("gpu", "log_dir", "logtostderr", "alsologtostderr")
 
 
 def add_caffe_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("action", choices=_ACTIONS, help="what to do")
+    parser.add_argument("action", choices=_ACTIONS, metavar="ACTION", help=", ".join(_ACTIONS))
+    usages = "; ".join(f"{tool} {operands}" for tool, operands in _OPERANDS.items())
+    rest = parser.add_argument(
+        "operands", nargs=REMAINDER, action=_AsGflags, metavar="OPERAND", help=usages
+    )
+    rest.required = False
+    _add_flags(parser)
+
+
+def _add_flags(parser: ArgumentParser) -> None:
     for name, settings in _FLAGS.items():
         parser.add_argument(f"-{name}", f"--{name}", **settings)
+
+
+class _AsGflags(Action):
+    """Parses what follows the action, where flags and operands may come in any order."""
+
+    def __call__(
+        self, parser: ArgumentParser, namespace: Namespace, values: Any, flag: str | None = None
+    ) -> None:
+        end = values.index("--") if "--" in values else len(values)
+        if {"-h", "-help", "--help"} & set(values[:end]):
+            parser.print_help()
+            parser.exit()
+        usage = _OPERANDS.get(namespace.action, "")
+        inner = ArgumentParser(
+            parser.prog, f"%(prog)s {namespace.action} [FLAGS] {usage}", allow_abbrev=False
+        )
+        _add_flags(inner)
+        words = list(_respelt(values[:end], inner, namespace, has_operands=bool(usage)))
+        _, operands = inner.parse_known_args(words, namespace)
+        if unknown := [word for word in operands if word.startswith("-") or not usage]:
+            inner.error(f"unrecognized arguments: {' '.join(unknown)}")
+        namespace.operands = operands = [*operands, *values[end + 1 :]]
+        names = usage.split()
+        if not sum(name[0] != "[" for name in names) <= len(operands) <= len(names):
+            inner.error(f"{namespace.action} takes {usage}, but has {len(operands)} operand(s)")
+
+
+def _respelt(
+    words: Sequence[str], parser: ArgumentParser, namespace: Namespace, has_operands: bool
+) -> Iterator[str]:
+    """The words for argparse. Switches are set here, since it lacks -gray=false and -nogray."""
+    switches = [name for name, settings in _FLAGS.items() if settings.get("action")]
+    for word in words:
+        written, equals, value = word.partition("=")
+        name = written.lstrip("-").replace("-", "_") if word.startswith("-") else ""
+        if name in switches:
+            if equals and value.lower() not in _TRUTH:
+                parser.error(f"-{name} cannot be {value!r}; use true or false")
+            setattr(namespace, name, _TRUTH[value.lower()] if equals else True)
+        elif not equals and name.removeprefix("no") in switches:
+            setattr(namespace, name.removeprefix("no"), False)
+        elif not (has_operands and name.removeprefix("no") in ("logtostderr", "alsologtostderr")):
+            yield f"--{name}{equals}{value}" if name in _FLAGS else word
 
 
 def execute_caffe(arguments: Namespace) -> ExitCode:
@@ -92,9 +178,50 @@ def execute_caffe(arguments: Namespace) -> ExitCode:
             log.say(caffe.score_net(arguments.model, arguments.iterations, flags))
         elif action == "time":
             log.say(caffe.time_net(arguments.model, arguments.phase, arguments.iterations, flags))
-        else:
+        elif action == "device_query":
             log.say(caffe.query_devices(arguments.gpu))
+        else:
+            # Closing it removes what is half written, if a signal comes between two lines.
+            with closing(_run_tool(arguments, flags)) as lines:
+                log.say(lines)
     return ExitCode.SUCCESS
+
+
+def _run_tool(arguments: Namespace, flags: "CaffeFlags") -> Generator[str, None, None]:
+    from grouphead.front import caffe
+
+    action, operands = arguments.action, arguments.operands
+    if action == "convert_imageset":
+        given = {name: value for name in _ACTIONS[action][1] if (value := getattr(arguments, name))}
+        yield from caffe.convert_imageset(*operands, **given)
+    elif action == "compute_image_mean":
+        yield from caffe.compute_image_mean(operands[0], next(iter(operands[1:]), None))
+    elif action == "extract_features":
+        yield from _extract_features(operands, flags)
+    else:
+        yield from caffe.upgrade(action, *operands)
+
+
+def _extract_features(operands: Sequence[str], flags: "CaffeFlags") -> Iterator[str]:
+    from grouphead.front import caffe
+
+    weights, model, blobs, databases, batches, backend, *device = operands
+    mode = device[0].upper() if device else "CPU"
+    if backend.lower() not in _BACKENDS:
+        raise InputError(f'DB_TYPE cannot be "{backend}"; use lmdb or leveldb')
+    if mode not in ("CPU", "GPU"):
+        raise InputError(f'the mode cannot be "{device[0]}"; use CPU or GPU')
+    try:
+        count = options.count(batches)
+        # The usage line has "DEVICE_ID=0", and people type it so.
+        index = device[1].removeprefix("DEVICE_ID=") if device[1:] else "0"
+        gpu = options.gpu_ids(index) if mode == "GPU" else flags.gpu
+    except (ArgumentTypeError, ValueError) as error:
+        raise InputError(f"check BATCHES and DEVICE_ID: {error}") from None
+    flags = replace(flags, gpu=gpu, weights=[weights])
+    return caffe.extract_features(
+        model, blobs.split(","), databases.split(","), count, backend.lower(), flags
+    )
 
 
 def _train(run: "CaffeTraining", arguments: Namespace, log: "_ToolLog") -> ExitCode:

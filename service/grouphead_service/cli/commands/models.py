@@ -202,6 +202,15 @@ def add_model_arguments(parser: ArgumentParser) -> None:
         metavar="[INPUT=]C,H,W",
         help="a sample's shape before the transform, in place of the model's own",
     )
+    add(
+        "--stage",
+        type=options.names,
+        action="extend",
+        default=[],
+        metavar="a,b",
+        help="stages to add to the net's, such as deploy",
+    )
+    add("--level", type=int, metavar="N", help="a level in place of the net's")
     add("--transform", metavar="YAML", help="a transform in place of the model's; {} for none")
     add("--json", action="store_true", help="print the outcome as one JSON value")
 
@@ -214,6 +223,8 @@ def _model_settings(arguments: Namespace) -> dict[str, Any]:
     return {
         "weights": arguments.weights,
         "blobs": arguments.blobs,
+        "stage": arguments.stage,
+        "level": arguments.level,
         "shape": shapes.get(None, shapes),
         "transform": None if text is None else front.parse_mapping(text, "--transform"),
     }

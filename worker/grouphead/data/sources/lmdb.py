@@ -1,4 +1,4 @@
-"""Caffe's databases: an LMDB of Datum messages, which hold bytes, floats or an image file."""
+"""Caffe's databases: an LMDB or a LevelDB of Datums, which hold bytes, floats or an image file."""
 
 import functools
 import itertools
@@ -22,9 +22,11 @@ from grouphead.data.sources.base import (
     spread,
     stamp,
 )
-from grouphead.data.sources.lmdb_pages import DamagedError, open_database
+from grouphead.data.sources.databases import open_database
+from grouphead.data.sources.lmdb_pages import DamagedError
 from grouphead.errors import InputError
 from grouphead.formats.caffe import messages as caffe_messages
+from grouphead.ir.shapes import describe
 from grouphead.spec.base import Origin
 from grouphead.spec.data import LmdbSource
 
@@ -49,9 +51,10 @@ class DatumSource(EncodedSource):
         as_caffe: bool = False,
     ) -> None:
         self._spec, self.where = spec, where
-        self._database = open_database(spec.path, where.locate("path"))
+        self._database = open_database(spec.path, where.locate("path"), catalogue)
         self._catalogue = catalogue or {
             "stamp": np.array(stamp(self._database.status())),
+            **self._database.catalogue,
             "as_caffe": np.array([as_caffe]),
         }
         self.decodes, self.is_color = self._datum(0).encoded, spec.is_color
@@ -71,6 +74,20 @@ class DatumSource(EncodedSource):
     @property
     def catalogue(self) -> Mapping[str, NDArray[Any]]:
         return self._catalogue
+
+    def alike_samples(self) -> Iterator[NDArray[Any]]:
+        """All of them in order, as they are stored. Each must have the shape of the first."""
+        shape = self.shapes["data"]
+        with self._unchanged():
+            for index in range(len(self)):
+                values = self._values(index, self._datum(index), self.notes)
+                if values.shape != shape:
+                    raise self._fault(
+                        index,
+                        f"is {describe(values.shape)}, but the first is {describe(shape)}; store "
+                        "all at one size, and all in colour or all in grey",
+                    )
+                yield values
 
     def _gather(self, indices: Indices, key: SampleKey) -> Iterator[Stored]:
         datums = ((index, self._datum(index)) for index in indices.tolist())

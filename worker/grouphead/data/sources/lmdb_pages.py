@@ -12,8 +12,9 @@ import threading
 import weakref
 from array import array
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from grouphead.errors import InputError, Location
 from grouphead.spec.files import open_file, require_folder
@@ -47,6 +48,7 @@ class Database:
     def __init__(self, descriptor: int) -> None:
         self._descriptor, self._pages = descriptor, _Pages(descriptor)
         self.length = self._pages.length
+        self.catalogue: Mapping[str, Any] = {}
         self._uncounted = self._pages.leaves()
         self._leaves, self._starts = array("q"), array("q", [0])
         self._damage = "it has fewer records than it declares"
@@ -158,32 +160,23 @@ class _Pages:
         return content
 
 
-def open_database(path: str, where: Location | None) -> Database:
+def open_lmdb(path: str, where: Location | None) -> Database:
     """`path` is the database's folder or its data file."""
     with open_file(_data_file(Path(path), where), where) as stream:
         descriptor = os.dup(stream.fileno())
     try:
-        database = Database(descriptor)
+        return Database(descriptor)
     except DamagedError as error:
         raise InputError(
             f'"{path}" is truncated or damaged, or is not an LMDB: {error}; write or copy it again',
             where,
         ) from None
-    if not database.length:
-        raise InputError(f'"{path}" holds no records; write it again, and commit them', where)
-    return database
 
 
 def _data_file(path: Path, where: Location | None) -> Path:
     if os.path.isfile(path):  # noqa: PTH113
         return path
     require_folder(path, where)
-    if os.path.lexists(path / "CURRENT") and not os.path.lexists(path / "data.mdb"):
-        raise InputError(
-            f'"{path}" is a LevelDB database, and LevelDB is not supported; write it as LMDB, as '
-            "convert_imageset does with --backend=lmdb",
-            where,
-        )
     return path / "data.mdb"
 
 

@@ -3,7 +3,6 @@
 Opening them needs no device, and runs no user code unless the job's data is a Python source.
 """
 
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +17,7 @@ from grouphead.formats.caffe.paths import find_layer_files
 from grouphead.ir.shapes import Shape
 from grouphead.ir.wiring import Value
 from grouphead.layers.classification import Labelled
-from grouphead.layers.data import Data, FileData, ImageData, WindowData
+from grouphead.layers.data import FileData, ImageData, WindowData
 from grouphead.spec.base import Origin
 from grouphead.spec.boxes import BOXES, AnnotatedSource
 from grouphead.spec.net import LayerSpec, Phase
@@ -133,10 +132,4 @@ def _with_files_found(node: Node) -> FileData:
     layer, file = node.layer, node.spec.origin.file
     assert isinstance(layer, FileData)
     found = find_layer_files(node.spec, [Path(), *([Path(file).parent] if file else [])])
-    layer = layer.model_copy(update=found)
-    names_leveldb = isinstance(layer, Data) and layer.backend == "LEVELDB"
-    if names_leveldb and not os.path.lexists(layer.source):
-        raise node.spec.error(
-            "LevelDB is not supported; write the data as LMDB, and set backend: LMDB", "backend"
-        )
-    return layer
+    return layer.model_copy(update=found)
