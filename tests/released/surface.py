@@ -211,7 +211,9 @@ def _jobs():
         facts["types"] |= {types} if isinstance(types, str) else set(types)
         facts["choices"] |= {str(each) for each in node.get("enum", ())}
         facts["choices"] |= {str(node["const"])} if "const" in node else set()
-        facts["required"] |= set(node.get("required", ()))
+        # A net may now also be written as `path`. That asks nothing of the released forms.
+        if (path, node.get("required")) != ("job.net", ["path"]):
+            facts["required"] |= set(node.get("required", ()))
         limits = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
         facts |= {key: node[key] for key in limits if key in node}
         # A default that is a section would change with each field that the section gains.

@@ -7,6 +7,7 @@ from grouphead.errors import InputError, suggest
 from grouphead.spec.base import Lower
 
 FORK_VARIABLE = "GROUPHEAD_CAFFE_FORK"
+TYPES_VARIABLE = "GROUPHEAD_CAFFE_LAYERS"
 
 ForkName = Lower[
     Literal[

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from difflib import SequenceMatcher, get_close_matches
 
 from grouphead.formats.caffe import forks
-from grouphead.formats.caffe.own_types import TYPES_VARIABLE
+from grouphead.spec.forks import TYPES_VARIABLE
 
 # Layers that make their tops from nothing.
 DATA_LAYER_TYPES = frozenset(

@@ -18,9 +18,8 @@ from google.protobuf import text_encoding, text_format
 
 from grouphead.errors import InputError, Location, suggest
 from grouphead.spec.documents import MAX_DEPTH
+from grouphead.spec.forks import TYPES_VARIABLE
 from grouphead.user_code.modules import public_names
-
-TYPES_VARIABLE = "GROUPHEAD_CAFFE_LAYERS"
 
 _CLASS = re.compile(r"[\w.]+:\w+")
 _TOKEN = re.compile(r"""#.*|"(?:\\.|[^"\\\n])*+"|'(?:\\.|[^'\\\n])*+'|[\w.+-]+|\S""")
@@ -126,7 +125,8 @@ class _Reader:
             start, name = self._next.start() if self._next else 0, self._take()
             if not name.isidentifier() or depth > MAX_DEPTH:
                 raise ValueError(name)
-            line, values = self._line, []
+            line = self._line
+            values: list[Any] = []
             self._take_if(":")
             is_list = self._take_if("[")
             while not (self._take_if("]") if is_list else values):
