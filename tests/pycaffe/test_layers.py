@@ -165,7 +165,7 @@ def test_a_net_inside_a_layer_follows_the_layers_device_and_seed(device):
         ("key = lambda (a, b): a", "unpack it in the body"),
         ("import cPickle", 'import "pickle"'),
         ("import anchors", 'write "from . import anchors"'),
-        ("import caffe.draw", "pycaffe has io, proto"),
+        ("import caffe.fast_rcnn", "pycaffe has io, proto"),
         ("list(xrange(3))", 'write "range"'),
         ("dict().iteritems()", r'write "items\(\)"'),
         ("dict().keys()[0]", "wrap it in list"),

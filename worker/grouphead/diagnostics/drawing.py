@@ -1,10 +1,7 @@
 """A net's picture, in Graphviz's DOT language, and laid out by its `dot`."""
 
 import logging
-import re
-import shutil
-import subprocess
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from grouphead.backends.selection import open_backend
@@ -12,6 +9,7 @@ from grouphead.compiler.graph import Graph, Node, build_graph
 from grouphead.compiler.shapes import infer_graph
 from grouphead.diagnostics.trials import unmade_blobs
 from grouphead.errors import GroupheadError, InputError
+from grouphead.formats import graphviz
 from grouphead.formats.atomic import publish
 from grouphead.formats.caffe.solver_jobs import is_caffe_solver
 from grouphead.formats.job_files import load_job
@@ -30,12 +28,7 @@ from grouphead.training.preparation import fed_graph, prepare
 
 _SOURCE_FORMATS = ("dot", "gv")
 _FORMATS = ("svg", "png", "pdf", *_SOURCE_FORMATS)
-_LAYOUT_SECONDS = 120
 _SHOWN_OPTIONS = ("pool", "operation", "kernel_size", "stride", "pad", "dilation", "group")
-_STYLE = """\
-  graph [ranksep=0.25, nodesep=0.35, pad=0.2]
-  node [shape=box, style="rounded,filled", fontname=Helvetica, fontsize=11, color="#555555"]
-  edge [fontname=Helvetica, fontsize=9, fontcolor="#444444", color="#777777", arrowsize=0.7]"""
 
 
 def draw_net(path: StrPath, *, phase: str | int = "train", overrides: Sequence[str] = ()) -> str:
@@ -55,7 +48,7 @@ def draw_net(path: StrPath, *, phase: str | int = "train", overrides: Sequence[s
         raise InputError(f'only a job\'s fields can be set, and "{path}" is a net; edit the file')
     else:
         graph, shapes = _of_net(load_net(path), wanted)
-    return "\n".join(["digraph net {", _STYLE, *_statements(graph, shapes), "}", ""])
+    return "\n".join(["digraph net {", graphviz.STYLE, *_statements(graph, shapes), "}", ""])
 
 
 def _is_job(path: StrPath) -> bool:
@@ -112,10 +105,12 @@ def _statements(graph: Graph, shapes: Mapping[Value, Shape]) -> Iterator[str]:
     def label(value: Value) -> str:
         is_plain = value.name == graph.nodes[value.producer].name
         shape = describe(shapes[value]) if value in shapes else ""
-        return _quoted(" " + each for each in ("" if is_plain else value.name, shape) if each)
+        return graphviz.quoted(
+            " " + each for each in ("" if is_plain else value.name, shape) if each
+        )
 
     for node in graph.nodes:
-        text = _quoted([node.name, *_details(node)])
+        text = graphviz.quoted([node.name, *_details(node)])
         yield f'  layer{node.position} [label={text}, fillcolor="{_colour(node)}"]'
         for bottom in node.bottoms:
             yield f"  layer{bottom.producer} -> layer{node.position} [label={label(bottom)}]"
@@ -150,43 +145,16 @@ def _colour(node: Node) -> str:
     return "#cfe2f7" if "num_output" in node.spec.options else "#f2f2f2"
 
 
-def _quoted(lines: Iterable[str]) -> str:
-    """Graphviz reads backslashes and HTML's entities even within quotes."""
-    printable = (re.sub(r"[\x00-\x1f\x7f]", " ", line[:200]) for line in lines)
-    escaped = (re.sub(r'["\\]', r"\\\g<0>", line).replace("&", "&amp;") for line in printable)
-    return '"' + "\\n".join(escaped) + '"'
-
-
 def write_picture(model: Path, out: Path | None, phase: str, overrides: Sequence[str]) -> Path:
     path = expand_path(out or f"{model.stem}-net.svg")
     kind = path.suffix.lower().removeprefix(".")
     if kind not in _FORMATS:
         raise InputError(f'--out: "{path}" must end in one of .{", .".join(_FORMATS)}')
     source = draw_net(model, phase=phase, overrides=overrides).encode(errors="replace")
-    picture = source if kind in _SOURCE_FORMATS else _lay_out(source, kind)
+    as_text = "write the graph as text, with --out net.dot"
+    picture = source if kind in _SOURCE_FORMATS else graphviz.lay_out(source, kind, as_text)
     try:
         publish(path, picture)
     except OSError as error:
         raise InputError(f'cannot write "{path}": {error.strerror}; choose another --out') from None
     return path
-
-
-def _lay_out(source: bytes, kind: str) -> bytes:
-    other_way = "write the graph as text, with --out net.dot"
-    if (program := shutil.which("dot")) is None:
-        raise GroupheadError(
-            f"Graphviz's dot, which lays out the picture, is not on PATH; install the system's "
-            f"graphviz package, or {other_way}"
-        )
-    try:
-        done = subprocess.run(
-            [program, f"-T{kind}"], input=source, capture_output=True, timeout=_LAYOUT_SECONDS
-        )
-    except subprocess.TimeoutExpired:
-        raise GroupheadError(
-            f"dot took over {_LAYOUT_SECONDS} s on this net; {other_way}"
-        ) from None
-    if done.returncode:
-        cause = done.stderr.decode(errors="replace").strip()
-        raise GroupheadError(f"dot failed ({cause}); choose another format, or {other_way}")
-    return done.stdout

@@ -7,6 +7,7 @@ Such a module needs `Layer` alone, so the other names load on first use.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from grouphead.host import scripts as _scripts
 from grouphead.pycaffe.defaults import (
     CPU,
     GPU,
@@ -34,6 +35,7 @@ from grouphead.user_code.modules import offer_caffe
 if TYPE_CHECKING:
     from grouphead.pycaffe import coord_map, io, proto
     from grouphead.pycaffe.classifier import Classifier
+    from grouphead.pycaffe.detector import Detector
     from grouphead.pycaffe.nccl import NCCL
     from grouphead.pycaffe.net import Net
     from grouphead.pycaffe.net_spec import NetSpec, layers, params, to_proto
@@ -64,6 +66,7 @@ __all__ = [
     "AdamSolver",
     "Blob",
     "Classifier",
+    "Detector",
     "Layer",
     "NesterovSolver",
     "Net",
@@ -96,9 +99,20 @@ __all__ = [
     "to_proto",
 ]
 
-_SUBMODULES = ("_caffe", "classifier", "coord_map", "io", "net_spec", "proto", "pycaffe")
+_SUBMODULES = (
+    "_caffe",
+    "classifier",
+    "coord_map",
+    "detector",
+    "draw",
+    "io",
+    "net_spec",
+    "proto",
+    "pycaffe",
+)
 _HOMES = {
     "Classifier": "classifier",
+    "Detector": "detector",
     "NCCL": "nccl",
     "Net": "net",
     **dict.fromkeys(("NetSpec", "layers", "params", "to_proto"), "net_spec"),
@@ -106,6 +120,11 @@ _HOMES = {
 }
 
 offer_caffe()
+
+if _scripts.group is not None:
+    # Caffe's package loads these, and so scripts use them after a mere `import PIL` or the like.
+    for _name in ("PIL.Image", "google.protobuf.text_format"):
+        importlib.import_module(_name)
 
 
 def __getattr__(name: str) -> Any:

@@ -85,7 +85,7 @@ def _module_advice(module: str, importer: Path) -> str:
     if renamed := _PYTHON_2_MODULES.get(module):
         return f'that is its name in Python 2, so import "{renamed}"'
     if module.startswith("caffe."):
-        return "Grouphead's pycaffe has io, proto, net_spec, coord_map and classifier"
+        return "Grouphead's pycaffe has io, proto, net_spec, coord_map, draw and classifier"
     if module.isidentifier() and importer.with_name(f"{module}.py").is_file():
         return f'only Python 2 looks inside the package, so write "from . import {module}"'
     return "install it, or put it beside the job file"
