@@ -13,6 +13,7 @@ from grouphead.layers.forks import segmentation
 from tests.deployment.models import declared, run_onnx, run_opencv
 from tests.layers.single import forward, net_of, run
 from tests.nets import assert_close, inputs, layer, random
+from tests.training.jobs import assert_same_weights, metrics, train, write_job
 
 CASES = {
     case["name"]: case
@@ -174,3 +175,61 @@ def test_onnx_gives_pytorchs_top(name, tmp_path):
 def test_opencv_runs_the_caffe_export(name, tmp_path):
     top = run_opencv(*exported(CASES[name], tmp_path, "caffe"))
     assert_close(top, np.float32(CASES[name]["top"][0]))
+
+
+def pixel_job(folder, norms=(), **fields):
+    """Its test data are their own scores."""
+    rng = np.random.default_rng(2)
+    arrays = {"data": random(8, 3, 2, 2), "label": rng.integers(4, size=(8, 1, 2, 2))}
+    layers = [
+        layer("conv", "Convolution", num_output=3, kernel_size=1, bias_term=False),
+        *norms,
+        layer("scores", "Convolution", num_output=3, kernel_size=1),
+        layer("loss", "SoftmaxWithLoss", bottom=["scores", "label"], ignore_label=3),
+        layer("seg", "SegAccuracy", bottom=["data", "label"], ignore_label=3, phase="test"),
+    ]
+    return write_job(folder, layers, arrays, test=arrays, **fields), arrays
+
+
+def whole_set_metrics(arrays):
+    counted = arrays["label"][:, 0] != 3
+    matrix = np.zeros((3, 3))
+    np.add.at(matrix, (arrays["label"][:, 0][counted], arrays["data"].argmax(1)[counted]), 1)
+    hits = matrix.diagonal()
+    return {
+        "seg/pixel_accuracy": hits.sum() / matrix.sum(),
+        "seg/mean_recall": np.mean(hits / matrix.sum(1)),
+        "seg/mean_iou": np.mean(hits / (matrix.sum(0) + matrix.sum(1) - hits)),
+    }
+
+
+def test_seg_accuracy_is_over_the_whole_evaluation(tmp_path):
+    job, arrays = pixel_job(tmp_path)
+    solver, want = grouphead.Solver(job, device="reference"), whole_set_metrics(arrays)
+    for results in (solver.evaluate(), solver.evaluate()):
+        assert {name: results[name] for name in want} == pytest.approx(want)
+
+
+@pytest.mark.slow
+def test_two_workers_keep_the_statistics_and_the_counts_of_one(tmp_path):
+    norms = [
+        layer("psp", "BN", momentum=0.5, slope_filler={"value": 1}),
+        layer("tanh", "TanH"),
+        layer("nv", "BatchNorm", scale_bias=True, moving_average_fraction=0.5),
+    ]
+    job, arrays = pixel_job(tmp_path, norms, solver={"base_lr": 0, "max_iter": 2})
+    job.write_text(job.read_text().replace('"train.npz"', '"train.npz", "shuffle": false'))
+    one, two = (train(job, f"run{count}", "--workers", count) for count in "12")
+    assert_same_weights(two, one)
+    maps = np.einsum("oc,nchw->nohw", one["conv/0"][..., 0, 0], arrays["data"])
+    shards = np.tile(maps.reshape(4, 2, 3, 4), (2, 1, 1, 1))
+    shares = 0.5 ** np.arange(8, 0, -1)
+    assert_close(two["psp/2"].ravel(), shares @ shards.mean((1, 3)))
+    assert_close(two["psp/3"].ravel(), shares @ shards.var((1, 3)))
+    centred = shards - shards.mean((1, 3), keepdims=True)
+    squashed = np.tanh(centred / np.sqrt(shards.var((1, 3), keepdims=True) + 1e-5))
+    # The first step's shards are all taken whole.
+    shares[:4] *= 2
+    assert_close(two["nv/1"] / two["nv/2"], shares @ squashed.var((1, 3), ddof=1) / shares.sum())
+    last, want = metrics(tmp_path / "run2", "test")[-1], whole_set_metrics(arrays)
+    assert {name: last[name] for name in want} == pytest.approx(want)

@@ -20,6 +20,7 @@ from grouphead.compiler.graph import Graph
 from grouphead.ir.wiring import Value
 from grouphead.layers.base import SUM
 from grouphead.layers.classification import Accuracy
+from grouphead.layers.forks.segmentation import SegAccuracy
 from grouphead.runtime.executor import Executor
 from grouphead.spec.job import JobSpec
 from grouphead.training.detection import Detections
@@ -58,6 +59,12 @@ class Evaluation:
             for value, counted in _accuracies_by_class(net.graph).items()
             if net.built_shapes[value] != (1,)
         }
+        self._pixel_counts = {
+            node.tops[0]: (node.state, net.built_shapes[node.bottoms[0]][1])
+            for node in net.graph.nodes
+            if isinstance(node.layer, SegAccuracy) and node.state and node.tops[0] in self._listed
+        }
+        self._listed = {v: size for v, size in self._listed.items() if v not in self._pixel_counts}
 
     def run(
         self,
@@ -76,6 +83,8 @@ class Evaluation:
         sums = [np.zeros(size + 1) for _, size in watched]
         # For each accuracy by class, the hits and the labels of each class.
         counts = {value: np.zeros((2, *self.net.built_shapes[value])) for value in self._by_class}
+        # For each SegAccuracy, each class's hits, labels and predictions. A pass's lead its state.
+        counts |= {v: np.zeros((3, classes)) for v, (_, classes) in self._pixel_counts.items()}
         gave_up, unread = False, None
         self._detections.clear()
         try:
@@ -109,6 +118,11 @@ class Evaluation:
             Output(value.name, self.net.losses.get(value, 0), mean.tolist())
             for value, mean in zip(self._listed, means[count:], strict=True)
         ]
+        for value in self._pixel_counts:
+            figures = SegAccuracy.of_counts(counts.pop(value))
+            keys = (f"{value.name}/{each}" for each in SegAccuracy.metrics)
+            results |= zip(keys, figures, strict=True)
+            listed.append(Output(value.name, 0, figures))
         by_class = {}
         for value, (hits, labels) in counts.items():
             shares, names = (hits / np.maximum(labels, 1)).tolist(), self._class_names(value)
@@ -169,7 +183,13 @@ class Evaluation:
             for value, (labels, ignored) in self._by_class.items()
         ]
 
+        pixels = [
+            (counts[v], self._read_later(state)) for v, (state, _) in self._pixel_counts.items()
+        ]
+
         def add() -> None:
+            for count, read_state in pixels:
+                count += read_state()[: count.size].reshape(count.shape)
             for (_, size), row, (read, weights) in zip(watched, sums, copies, strict=True):
                 numbers = read().astype(np.float64)
                 numbers = numbers.sum(keepdims=True) if size == 1 else numbers

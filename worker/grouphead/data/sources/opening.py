@@ -17,6 +17,7 @@ from grouphead.data.sources.python import UserSource
 from grouphead.spec import data as specs
 from grouphead.spec.base import Origin
 from grouphead.spec.boxes import AnnotatedSource
+from grouphead.spec.pairs import ImagePairsSource
 
 __all__ = ["Source", "open_source", "reopen_source", "runs_user_code"]
 
@@ -53,6 +54,10 @@ def reopen_source(opening: Opening, catalogue: Mapping[str, NDArray[Any]]) -> So
         from grouphead.data.sources.annotated import AnnotatedDatums
 
         return AnnotatedDatums(AnnotatedSource(**opening.spec), where, catalogue)
+    if opening.spec["format"] == "image_pairs":
+        from grouphead.data.sources.image_pairs import ImagePairs
+
+        return ImagePairs(catalogue, ImagePairsSource(**opening.spec), where)
     spec = _with_full_transform(TypeAdapter(specs.SourceSpec).validate_python(opening.spec))
     if isinstance(spec, specs.ImageListSource | specs.ImageFolderSource):
         from grouphead.data.sources.image_files import ImageFiles
@@ -105,6 +110,10 @@ def _open(
             from grouphead.data.sources.hdf5 import Hdf5Files
 
             return Hdf5Files(spec, where, in_layer)
+        case ImagePairsSource():
+            from grouphead.data.sources.image_pairs import open_image_pairs
+
+            return open_image_pairs(spec, where)
         case specs.ImageListSource():
             from grouphead.data.sources.image_files import open_image_list
 

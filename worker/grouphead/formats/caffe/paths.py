@@ -14,7 +14,10 @@ _PATH_OPTIONS = {
     "detectionevaluate": ("name_size_file",),
     "data": ("source", "mean_file"),
     "hdf5data": ("source", "mean_file"),
-    "imagedata": ("source", "mean_file", "root_folder"),
+    **dict.fromkeys(
+        ("denseimagedata", "imagedata", "imagelabelmapdata", "imagesegdata"),
+        ("source", "mean_file", "root_folder"),
+    ),
     "infogainloss": ("source",),
     "windowdata": ("source", "mean_file", "root_folder"),
 }
