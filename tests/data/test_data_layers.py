@@ -150,6 +150,8 @@ def test_a_prototxts_paths_start_at_the_current_folder_or_else_at_its_own(tmp_pa
     [
         ("a.png 1.75", ["data", "label"], "list.txt:1: as in Caffe, the label 1.75 is cut to 1"),
         ("a.png", ["data", "label"], "has no labels, so as in Caffe each is 0"),
+        ("a.png 1.2e+01", ["data", "label"], "is read as 12, though Caffe would ignore"),
+        ("a.png 3.0e+00", ["data", "label"], ""),
         ("a.png", ["data"], ""),
         ("a.png 1.0", ["data", "label"], ""),
     ],

@@ -109,6 +109,16 @@ def test_a_layer_whose_result_may_differ_is_noted(layer, note, tmp_path, caplog)
     assert note in caplog.text
 
 
+@pytest.mark.parametrize(("reader", "is_noted"), [("Silence", False), ("Reduction", True)])
+def test_a_gradient_through_a_hidden_state_is_noted(reader, is_noted, tmp_path, caplog):
+    net = f"""{NET}
+    layer {{ type: "RNN" bottom: ["data", "label", "h0"] top: ["y", "h"]
+            recurrent_param {{ expose_hidden: true }} }}
+    layer {{ type: "{reader}" bottom: "h" }}"""
+    load_caffe_solver(write_project(tmp_path, net=net))
+    assert ("hidden states" in caplog.text) == is_noted
+
+
 def test_layers_of_one_name_each_take_their_own_weights_from_caffes_file(tmp_path, caplog):
     net = net_of(tmp_path, _INPUT + product("fc", "x", "y") + product("fc", "y", "z"))
     assert 'called "fc#1" here' in caplog.text

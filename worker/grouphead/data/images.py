@@ -167,7 +167,7 @@ def decode_as_caffe(
     if pixels.max() < _NEARLY_BLACK or pixels.min() == pixels.max():
         # Only Pillow can tell whether the picture was in what has been dropped.
         decode_image(content, is_color, channel_order, doubt)
-    return np.atleast_3d(pixels).transpose(2, 0, 1)
+    return np.atleast_3d(np.asarray(pixels, np.uint8)).transpose(2, 0, 1)
 
 
 def _needs_opencv(content: bytes, is_color: bool | None) -> bool:

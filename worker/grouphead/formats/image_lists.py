@@ -49,7 +49,22 @@ def read_image_list(
         return ImageList(entries, lines, start, [], (), table.doubts)
     numbers, classes = _numbers(spec, first_lines)
     labels = [numbers[each] for each in written]
+    if current_first and not classes:
+        table.doubts += _exponent_doubts(spec, first_lines, numbers)[:1]
     return ImageList(entries, lines, start, labels, classes, table.doubts)
+
+
+def _exponent_doubts(
+    spec: ImageListSource, lines: Mapping[str, int], numbers: Mapping[str, float]
+) -> list[str]:
+    """NumPy writes labels with an exponent, and Caffe's layer stops reading before it."""
+    return [
+        f"{spec.path}:{line}: the label {label} is read as {numbers[label]:g}, though Caffe would "
+        "ignore its exponent"
+        for label, line in lines.items()
+        if (found := re.fullmatch(r"(.*)[eE].*", label))
+        and int(float(found[1])) != int(numbers[label])
+    ]
 
 
 def listed_classes(spec: ImageListSource, where: Location | None) -> tuple[str, ...]:

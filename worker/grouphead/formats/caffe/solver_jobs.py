@@ -17,7 +17,7 @@ from grouphead.spec.base import Origin, PositiveCount, Spec
 from grouphead.spec.documents import Document
 from grouphead.spec.files import StrPath, expand_path, read_text
 from grouphead.spec.job import JobSpec
-from grouphead.spec.net import NetSpec, NetState
+from grouphead.spec.net import NetSpec, NetState, Phase
 from grouphead.spec.solver import SolverSpec, StateChange
 from grouphead.spec.validation import validate
 
@@ -84,6 +84,7 @@ def load_caffe_solver(
         "origin": origin.with_parts({"solver": origin, "weights": origin.at("weights")}),
     }
     job = with_caffe_batch(validate(JobSpec, settings, origin), iter_size)
+    _tell_of_hidden_gradients(job)
     return SolverJob(job, max(message.device_id, 0) if mode == "GPU" else None)
 
 
@@ -119,6 +120,20 @@ def _tell_of_unused_fields(parsed: Parsed) -> None:
             f"{origin.locate('layer_wise_reduce')}: layer_wise_reduce: false is not needed, since "
             "a shared weight's gradient is exchanged after its last use"
         )
+
+
+def _tell_of_hidden_gradients(job: JobSpec) -> None:
+    layers = job.layers_in(Phase.TRAIN)
+    read = {name for layer in layers if layer.type != "Silence" for name in layer.bottom}
+    computed = {
+        top for each in layers if each.bottom or each.type == "Parameter" for top in each.top
+    }
+    for layer in layers:
+        if layer.options.get("expose_hidden"):
+            tops = layer.top[1:]
+            if read.intersection(tops) or computed.intersection(layer.bottom[-len(tops) :]):
+                cause = "gradients flow through its hidden states, which they do not in Caffe"
+                _log.warning(str(layer.error(cause, "expose_hidden")))
 
 
 def _find_weights(
