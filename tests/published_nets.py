@@ -10,6 +10,7 @@ their data layers are changed: to small batches of made-up samples. Each row run
 
 import argparse
 import csv
+import importlib
 import multiprocessing
 import sys
 import tempfile
@@ -20,6 +21,7 @@ import numpy as np
 from PIL import Image
 
 import grouphead
+from grouphead.data.sources.databases import create_database
 from grouphead.formats.caffe import messages
 from grouphead.formats.net_files import load_net
 from grouphead.spec.job import JobSpec
@@ -76,9 +78,12 @@ def _train(spec, folder, size, device):
         solver={"base_lr": 1e-3, "max_iter": _STEPS, "clip_gradients": 10},
         batch_size=next((n.options["batch_size"] for n in layers if "batch_size" in n.options), 1),
     )
+    if takes_regions := layers[0].options.get("layer") == "RoIDataLayer":
+        settings = importlib.import_module("fast_rcnn.config").cfg.TRAIN
+        settings.HAS_RPN, settings.IMS_PER_BATCH, settings.SCALES = True, 1, (320,)
     solver = grouphead.Solver(job.with_batch_settled(), device=device, keep=())
-    if hasattr(first := solver.net.layers[0], "set_roidb"):
-        _give_regions(first, folder, size)
+    if takes_regions:
+        _give_regions(solver.net.layers[0], folder, size)
     learned = [
         solver.net.params[each.name][0]
         for each in layers
@@ -115,11 +120,9 @@ def _with_made_up_data(layer, folder, size):
 
 
 def _write_leveldb(path, records):
-    import plyvel
-
-    with plyvel.DB(str(path), create_if_missing=True) as database:
+    with create_database(path, "leveldb") as put:
         for index, record in enumerate(records):
-            database.put(b"%08d" % index, record)
+            put(b"%08d" % index, record)
 
 
 def _annotated(size, index):
@@ -133,8 +136,6 @@ def _annotated(size, index):
 
 def _give_regions(layer, folder, size):
     """What py-faster-rcnn's training script does for its data layer."""
-    settings = type(layer).set_roidb.__globals__["cfg"].TRAIN
-    settings.HAS_RPN, settings.IMS_PER_BATCH, settings.SCALES = True, 1, (320,)
     entry = {"flipped": False, "height": size[0], "width": size[1], "gt_classes": np.array([3])}
     boxes = np.array([[20, 10, 60, 50]])
     layer.set_roidb(
