@@ -6,6 +6,7 @@ import cv2
 import h5py
 import numpy as np
 import pytest
+from PIL import Image
 
 import grouphead
 from grouphead.compiler.graph import build_graph
@@ -143,6 +144,22 @@ def test_a_prototxts_paths_start_at_the_current_folder_or_else_at_its_own(tmp_pa
     for label, folder in enumerate(["nets/db", "db"]):
         write_lmdb(tmp_path / folder, [datum(IMAGES[0], label)])
         assert grouphead.Net("nets/net.prototxt", device="reference").forward()["l"] == [label]
+
+
+@pytest.mark.parametrize("loaders", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_an_encoded_record_keeps_its_alpha(loaders, tmp_path):
+    rgba = pixels(4, 5, 4)
+    layer = lmdb_layer(tmp_path, [encoded(rgba)], batch_size=1, loaders=loaders)
+    got = net_of(layer).forward()["data"][0]
+    np.testing.assert_array_equal(got, rgba.transpose(2, 0, 1)[[2, 1, 0, 3]])
+
+
+@pytest.mark.parametrize(("force_gray", "shape"), [(False, (1, 8, 16)), (True, (1, 16, 8))])
+def test_as_in_caffe_only_a_forced_record_is_turned_upright(force_gray, shape, tmp_path):
+    tags = Image.Exif()
+    tags[274] = 6
+    layer = lmdb_layer(tmp_path, [encoded(pixels(8, 16), "JPEG", exif=tags)], force_gray=force_gray)
+    assert net_of(layer).forward()["data"].shape[1:] == shape
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,8 @@ def open_source(
 ) -> Source:
     """`where` is the origin of `spec`, such as `job.origin.at("data", "train")`.
 
-    `in_layer` keeps to Caffe: a list's paths start at the current folder, and a column stays one.
+    `in_layer` keeps to Caffe: a list's paths start at the current folder, its labels are whole
+    numbers, images are decoded as OpenCV does it, and a column stays one.
     """
     source = _open(_with_full_transform(spec), where, in_layer, with_gaps)
     source.threads = source.threads if spec.threads is None else spec.threads
@@ -105,7 +106,7 @@ def _open(
         case specs.LmdbSource():
             from grouphead.data.sources.lmdb import DatumSource
 
-            return DatumSource(spec, where)
+            return DatumSource(spec, where, as_caffe=in_layer)
         case specs.Hdf5Source():
             from grouphead.data.sources.hdf5 import Hdf5Files
 

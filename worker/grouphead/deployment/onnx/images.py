@@ -48,6 +48,11 @@ def _filtered(layer: Any, b: Builder, operator: str, weights: Sequence[NDArray[A
         "dilations": _spelt(layer, "dilation", axes, 1),
         "group": (b.shape[axis] if operator == "Conv" else outputs) // filters.shape[1],
     }
+    if operator == "Conv":
+        # Caffe lets a kernel overhang the end of its image, and ONNX needs padding there.
+        pads, sides = _spelt(layer, "pad", axes, 0), b.shape[axis + 1 :]
+        spans = (np.array(filters.shape[2:]) - 1) * _spelt(layer, "dilation", axes, 1) + 1
+        attributes["pads"] = pads + tuple(np.maximum(pads, spans - sides - pads).tolist())
     constants = list(map(b.constant, (filters, *bias)))
     for x, bottom, top in zip(b.bottom, b.bottom_lengths, b.top_lengths, strict=True):
         batch = product(bottom[:axis])
