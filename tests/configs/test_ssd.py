@@ -40,18 +40,25 @@ def example(folder, counts=(24, 8), **settings):
 @pytest.mark.slow
 def test_it_learns_and_predicts(tmp_path):
     solver = example(tmp_path, (2000, 96), max_iter=300, test_iter=3)
-    done = run_grouphead("run", solver, "--out", tmp_path / "out")
+    done = run_grouphead("caffe", "train", "-solver", solver, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    assert "note:" not in done.stderr
-    scores = metrics(tmp_path / "out", "test")[-1]
+    assert all(line.startswith("I") for line in done.stderr.splitlines())
+    (out,) = (tmp_path / "runs").iterdir()
+    scores = metrics(out, "test")[-1]
+    assert f"] class2: {scores['mAP/2']:g}\n" in done.stderr
+    assert f"]     Test net output #0: mAP = {scores['mAP']:g}\n" in done.stderr
     assert scores["mAP"] > 0.8
     assert scores["mAP"] == pytest.approx(np.mean([scores[f"mAP/{each}"] for each in (1, 2, 3)]))
+    flags = ("-model", "net.prototxt", "-weights", "solver_iter_300.caffemodel", "-iterations", 3)
+    tested = run_grouphead("caffe", "test", *flags, cwd=tmp_path)
+    # It takes the plain integral, which is near the solver's 11 points.
+    assert float(tested.stderr.rpartition("] mAP = ")[2]) == pytest.approx(scores["mAP"], abs=0.07)
     (tmp_path / "new").mkdir()
     for number in range(3):
         image = np.full((192, 192, 3), 50, np.uint8)
         cv2.rectangle(image, (20 + 40 * number, 60), (84 + 40 * number, 124), (200, 150, 250), -1)
         cv2.imwrite(str(tmp_path / "new" / f"{number}.png"), image)
-    found = grouphead.predict(tmp_path / "out", tmp_path / "new", batch_size=2)["detections"]
+    found = grouphead.predict(out, tmp_path / "new", batch_size=2)["detections"]
     for number in range(3):
         best = max(found[found[:, 0] == number], key=lambda row: row[2])
         assert best[1] == SCRIPT["RECTANGLE"]
@@ -63,6 +70,10 @@ def test_it_learns_and_predicts(tmp_path):
 @pytest.mark.slow
 def test_workers_change_neither_the_weights_nor_the_map(tmp_path):
     solver = example(tmp_path, type='"SGD"', base_lr=0.001, max_iter=4, test_iter=3)
+    # A net that is hardly trained then has some right detections too.
+    net = tmp_path / "net.prototxt"
+    text = net.read_text().replace("evaluate_param {", "evaluate_param { overlap_threshold: 0.1")
+    net.write_text(text)
     flags = ("--set", "batch_size=8", "--set", "shard_size=4")
     one, two = (train(solver, f"w{count}", "--workers", count, *flags) for count in (1, 2))
     assert_same_weights(two, one)
@@ -78,16 +89,6 @@ def test_a_resumed_run_is_exact(tmp_path):
     assert not run(solver, tmp_path / "parts", stop_after=2)[1]
     run(solver, tmp_path / "parts", resume=True)
     np.testing.assert_equal(final_weights(tmp_path / "parts"), final_weights(tmp_path / "whole"))
-
-
-@pytest.mark.slow
-def test_caffes_log_has_the_map(tmp_path):
-    done = run_grouphead("caffe", "train", "-solver", example(tmp_path, max_iter=1, test_iter=1))
-    lines = [line.partition("] ")[2] for line in done.stderr.splitlines()]
-    classes = [float(line.split()[1]) for line in lines if line.startswith("class")]
-    (mean,) = [line for line in lines if line.startswith("    Test net output #0: mAP = ")]
-    assert len(classes) == 3
-    assert float(mean.split()[-1]) == pytest.approx(np.mean(classes), rel=1e-4)
 
 
 def test_eval_type_needs_detections(tmp_path):

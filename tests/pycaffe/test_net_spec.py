@@ -151,3 +151,15 @@ def test_a_jobs_builder_may_return_the_proto(tmp_path):
     solver.step()
     # As in a prototxt, the weights start at zero.
     assert solver.net.params["y"][0].data.tolist() == [[-1.5, -1.5]]
+
+
+def test_the_methods_of_ssds_fork_hide_no_top():
+    net = caffe.NetSpec()
+    net.data = L.Input(shape={"dim": [1, 2]})
+    net.relu, net.spare = L.ReLU(net.data), L.TanH(net.data)
+    del net["spare"]
+    net.update("relu", {"negative_slope": 0.5})
+    assert (net.keys(), net.vals()) == (["data", "relu"], [net.data, net.relu])
+    assert net.to_proto().layer[-1].relu_param.negative_slope == 0.5
+    net.keys = top = L.TanH(net.relu)
+    assert net.keys is top

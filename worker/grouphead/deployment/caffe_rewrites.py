@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from grouphead.ir.shapes import Shape
+from grouphead.layers.forks.ssd import Suppression
 from grouphead.layers.images.pooling import Pooling
 from grouphead.layers.images.windows import per_axis
 from grouphead.spec.net import Phase
@@ -238,6 +239,40 @@ def _permute(layer: CaffeLayer) -> Layers:
     )
 
 
+def _prior_box(layer: CaffeLayer) -> Layers:
+    """OpenCV clips by default, and does not round sizes down."""
+    given = layer.settings
+    sizes = {key: [*map(int, getattr(given, key))] for key in ("min_size", "max_size")}
+    yield layer.but(**sizes, flip=given.flip, clip=given.clip, variance=given.variance)
+
+
+def _detection_output(layer: CaffeLayer) -> Layers:
+    """OpenCV has no default for these, and takes the size of its top from `keep_top_k`."""
+    given = layer.settings
+    options = given.model_dump(include={"share_location", "background_label_id", "code_type"})
+    nms = (given.nms_param or Suppression()).model_dump(exclude_none=True)
+    every = math.prod(layer.bottom_shape[1:]) // 4 * given.num_classes
+    most = every if given.keep_top_k < 0 else given.keep_top_k
+    yield layer.but(**options, nms_param=nms, keep_top_k=most, save_output_param=None)
+
+
+def _normalize(layer: CaffeLayer) -> Layers:
+    """OpenCV cannot read a shared scale, and has none for each channel with `across_spatial`."""
+    sample = layer.bottom_shape[1:]
+    scales = np.broadcast_to(layer.weights[0], sample[:1])
+    options = {"across_spatial": False, "channel_shared": False, "eps": layer.settings.eps}
+    if not layer.settings.across_spatial:
+        yield replace(layer, weights=[scales], options=options)
+        return
+    flat, middle, restored = _chain(
+        layer,
+        ("Reshape", {"shape": [0, -1, 1, 1]}),
+        ("Normalize", options),
+        ("Reshape", {"shape": [0, *sample]}),
+    )
+    yield from (flat, replace(middle, weights=[scales.repeat(math.prod(sample[1:]))]), restored)
+
+
 REWRITES: Mapping[str, Callable[[CaffeLayer], Layers]] = {
     **dict.fromkeys(("Convolution", "ConvolutionDepthwise", "Deconvolution"), _convolution),
     **dict.fromkeys(("NVCaffeBatchNorm", "PSPNetBN", "SegNetBN"), _fork_batch_norm),
@@ -246,13 +281,16 @@ REWRITES: Mapping[str, Callable[[CaffeLayer], Layers]] = {
     "Clip": _clip,
     "Concat": _concat,
     "DepthwiseConvolution": _convolution,
+    "DetectionOutput": _detection_output,
     "Dropout": _dropout,
     "InnerProduct": _inner_product,
     "LRN": _lrn,
     "Log": _log,
+    "Normalize": _normalize,
     "PReLU": _prelu,
     "Permute": _permute,
     "Pooling": _pooling,
+    "PriorBox": _prior_box,
     "ReLU6": _clip,
     "Scale": _affine,
     "Slice": _slice,

@@ -24,6 +24,7 @@ from grouphead.formats.net_files import load_net
 from grouphead.formats.weights import read_weights
 from grouphead.ir.shapes import Shape
 from grouphead.ir.wiring import Value
+from grouphead.layers.registry import declared_layer
 from grouphead.runs.contents import is_half_replaced, is_run_file
 from grouphead.runs.folder import OutputFolder
 from grouphead.runs.newest_weights import newest_weights
@@ -276,6 +277,9 @@ def freeze(model: Model, inputs: Mapping[str, Shape], notes: Sequence[str]) -> F
     graph = with_traced_layers(build_graph(model.with_inputs(inputs), Phase.TEST))
     # A net gives shared, untrained and old four-axis parameters their values and shapes.
     net = model.build(inputs, "reference", ())
+    # A built-in layer that runs in Python is written with its own options.
+    nodes = (replace(n, layer=declared_layer(n.spec)) if n.is_python else n for n in graph.nodes)
+    graph = replace(graph, nodes=tuple(nodes))
     known = infer_graph(graph)
     weights = {
         node: [blob.data for blob in net.params[node.name]]

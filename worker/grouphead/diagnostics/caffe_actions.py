@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from grouphead.runs.caffe_log import output_lines
 from grouphead.runtime.executor import Executor
 from grouphead.runtime.net import Net, entered
+from grouphead.training.detection import average_precisions, marks_detections, mean_of
 from grouphead.training.results import Output
 
 _PROPERTY_LABELS = {
@@ -31,14 +32,20 @@ _PROPERTY_LABELS = {
 
 
 def score_lines(net: Net, iterations: int) -> Iterator[str]:
-    """Each batch's outputs as they come, and then their means."""
+    """Each batch's outputs as they come, and then their means. A detector's is its mAP."""
     yield f"Running for {iterations} iterations."
     with entered(net) as executor:
         outputs = {value.name: value for value in executor.graph.outputs}
     totals: dict[str, NDArray[np.float64]] = {}
+    marks: dict[str, list[NDArray[np.float32]]] = {
+        name: [] for name, value in outputs.items() if marks_detections(executor.graph, value)
+    }
     loss = 0.0
     for batch in range(iterations):
         for name, array in net.forward().items():
+            if name in marks:
+                marks[name].append(array.reshape(-1, 5))
+                continue
             values = array.reshape(-1).astype(np.float64)
             if name in totals and totals[name].size != values.size:
                 raise executor.graph.nodes[outputs[name].producer].spec.error(
@@ -55,6 +62,8 @@ def score_lines(net: Net, iterations: int) -> Iterator[str]:
             for name, total in totals.items()
         ]
     )
+    for name, rows in marks.items():
+        yield f"{name} = {mean_of(average_precisions(np.concatenate(rows), 'Integral')):g}"
 
 
 def timing_lines(net: Net, iterations: int) -> Iterator[str]:

@@ -133,13 +133,14 @@ def query_devices(flag: GpuFlag) -> Iterator[str]:
         yield from device_lines(index)
 
 
-def convert_imageset(root: str, listing: str, out: str, **flags: Any) -> Iterator[str]:
-    """The log of `caffe convert_imageset`. The flags have Caffe's names."""
+def convert_images(tool: str, root: str, listing: str, out: str, **flags: Any) -> Iterator[str]:
+    """The log of `convert_imageset` or `convert_annoset`. The flags have Caffe's names."""
     # OpenCV is slow to import.
-    from grouphead.tools import imageset
+    from grouphead.tools import annoset, imageset
 
     stored = {f.name: flags.pop(f.name) for f in fields(imageset.ImageOptions) if f.name in flags}
-    return imageset.convert_imageset(root, listing, out, imageset.ImageOptions(**stored), **flags)
+    convert = annoset.convert_annoset if tool == "convert_annoset" else imageset.convert_imageset
+    return convert(root, listing, out, imageset.ImageOptions(**stored), **flags)
 
 
 def compute_image_mean(database: str, out: str | None) -> Iterator[str]:

@@ -105,11 +105,15 @@ def _one_unknown_option_each(spec: LayerSpec) -> list[LayerSpec]:
 
 
 def create_layer(spec: LayerSpec) -> LayerType:
+    return declared_layer(spec).implementation()
+
+
+def declared_layer(spec: LayerSpec) -> LayerType:
     layer_type = find_type(spec)
     layer = validate(layer_type, spec.options, spec.origin, layer=spec.name)
     _check_count(spec, "bottom", len(spec.bottom), layer_type.bottom_count)
     _check_count(spec, "top", len(spec.top), layer_type.top_count)
-    return layer.implementation()
+    return layer
 
 
 def _check_count(spec: LayerSpec, key: str, count: int, allowed: range) -> None:

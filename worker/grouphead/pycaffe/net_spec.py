@@ -51,11 +51,22 @@ class NetSpec:
     def __setitem__(self, name: str, top: Top | Function) -> None:
         self.tops[name] = top
 
+    def __delitem__(self, name: str) -> None:
+        del self.tops[name]
+
     def __getattr__(self, name: str) -> Any:
         tops = vars(self).get("tops", {})
-        if name not in tops:
+        # SSD's fork has these methods, which must not hide a top of the same name.
+        methods = {
+            "keys": lambda: list(tops),
+            "vals": lambda: list(tops.values()),
+            "update": lambda top, options: getattr(tops[top], "fn", tops[top]).params.update(
+                options
+            ),
+        }
+        if name not in tops and name not in methods:
             raise AttributeError(f'the net has no top "{name}" yet; {suggest(name, tops)}')
-        return tops[name]
+        return tops[name] if name in tops else methods[name]
 
     def __setattr__(self, name: str, top: Top | Function) -> None:
         self.tops[name] = top

@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -88,9 +88,37 @@ def image_datum(path: Path, options: ImageOptions, notes: Notes | None = None) -
     return caffe_messages.Datum(data=content.tobytes(), encoded=True), image.shape
 
 
+class ListedImage(NamedTuple):
+    """`entry` is as the list has it."""
+
+    entry: str
+    path: Path
+    where: Location
+
+
 def convert_imageset(
+    root: str, listing: str, out: str, options: ImageOptions, **storing: Any
+) -> Iterator[str]:
+    options.check()
+    spec = ImageListSource(format="image_list", path=listing, root_folder=root or None)
+    listed, prefix = _read_list(spec), path_prefix(spec)
+
+    def image(index: int) -> ListedImage:
+        entry, where = listed.entries[index], Location(listing, listed.lines[index])
+        return ListedImage(entry.removeprefix(prefix), listed_path(entry, listed.start), where)
+
+    def record(index: int, datum: Any, shape: Shape) -> Any:
+        datum.label = int(listed.labels[index]) if listed.labels else 0
+        return datum
+
+    yield from store_images(len(listed.entries), image, record, root, out, options, **storing)
+
+
+def store_images(
+    total: int,
+    listed: Callable[[int], ListedImage],
+    record: Callable[[int, Any, Shape], Any],
     root: str,
-    listing: str,
     out: str,
     options: ImageOptions,
     *,
@@ -98,18 +126,18 @@ def convert_imageset(
     shuffle: bool = False,
     check_size: bool = False,
 ) -> Iterator[str]:
-    """As in Caffe, an image that cannot be read is named and left out."""
-    options.check()
-    spec = ImageListSource(format="image_list", path=listing, root_folder=root or None)
-    listed, prefix, notes = _read_list(spec), path_prefix(spec), Notes()
-    order = list(range(len(listed.entries)))
+    """`record` makes the message to store, from an image's index, Datum and shape.
+
+    As in Caffe, an image that cannot be read is named and left out.
+    """
+    order, notes = list(range(total)), Notes()
     if shuffle:
         yield "Shuffling data"
         random.Random(0).shuffle(order)
     yield f"A total of {len(order)} images."
 
     def read(index: int) -> tuple[Any, Shape]:
-        return image_datum(listed_path(listed.entries[index], listed.start), options, notes)
+        return image_datum(listed(index).path, options, notes)
 
     count, first = 0, None
     with (
@@ -117,8 +145,7 @@ def convert_imageset(
         closing(_read_ahead(read, order)) as images,
     ):
         for place, (index, image) in enumerate(zip(order, images, strict=True)):
-            entry = listed.entries[index].removeprefix(prefix)
-            where = Location(listing, listed.lines[index])
+            entry, _, where = listed(index)
             try:
                 datum, shape = image.result()
             except InputError as error:
@@ -137,9 +164,8 @@ def convert_imageset(
                     "give -resize_height and -resize_width",
                     where,
                 )
-            datum.label = int(listed.labels[index]) if listed.labels else 0
             key = os.fsencode(f"{place:08}_{entry}")
-            put(key[:MAX_KEY_BYTES], datum.SerializeToString())
+            put(key[:MAX_KEY_BYTES], record(index, datum, shape).SerializeToString())
             if (count := count + 1) % _LOGGED_EVERY == 0:
                 yield f"Processed {count} files."
     if count % _LOGGED_EVERY:

@@ -21,6 +21,11 @@ if TYPE_CHECKING:
 
 _LOOK_SECONDS = 0.1
 
+_STORING = (
+    *("backend", "gray", "shuffle", "resize_height", "resize_width", "check_size"),
+    *("encoded", "encode_type"),
+)
+_ANNOTATING = ("label_type", "label_map_file", "check_label", "anno_type", "min_dim", "max_dim")
 _ACTIONS = {
     "train": (
         ("solver",),
@@ -29,13 +34,8 @@ _ACTIONS = {
     "test": (("model", "weights"), ("iterations", "stage", "level")),
     "time": (("model",), ("weights", "iterations", "phase", "stage", "level")),
     "device_query": ((), ()),
-    "convert_imageset": (
-        (),
-        (
-            *("backend", "gray", "shuffle", "resize_height", "resize_width", "check_size"),
-            *("encoded", "encode_type"),
-        ),
-    ),
+    "convert_imageset": ((), _STORING),
+    "convert_annoset": ((), (*_STORING, *_ANNOTATING)),
     "compute_image_mean": ((), ("backend",)),
     "extract_features": ((), ("stage", "level")),
     "upgrade_net_proto_text": ((), ()),
@@ -46,6 +46,7 @@ _ACTIONS = {
 
 _OPERANDS = {
     "convert_imageset": "ROOTFOLDER/ LISTFILE DB_NAME",
+    "convert_annoset": "ROOTFOLDER/ LISTFILE DB_NAME",
     "compute_image_mean": "INPUT_DB [OUTPUT_FILE]",
     "extract_features": "WEIGHTS NET BLOB,... DB_NAME,... BATCHES DB_TYPE [CPU|GPU] [DEVICE_ID]",
     "upgrade_net_proto_text": "IN OUT",
@@ -89,6 +90,17 @@ _FLAGS: Mapping[str, Mapping[str, Any]] = {
     "check_size": _SWITCH | {"help": "stop at an image whose size is not that of the first"},
     "encoded": _SWITCH | {"help": "store image files, and not their pixels"},
     "encode_type": {"metavar": "png|jpg", "help": "store image files of this kind"},
+    "label_type": {
+        "type": str.lower,
+        "choices": ("xml", "json", "txt"),
+        "help": "the kind of the annotation files (default: xml)",
+    },
+    "label_map_file": {"metavar": "FILE", "help": "the number of each class that they name"},
+    "check_label": _SWITCH | {"help": "stop if two names have one number"},
+    # SSD's scripts always pass these, as a rule with the only values that are supported.
+    "anno_type": {"help": SUPPRESS},
+    "min_dim": {"type": int, "help": SUPPRESS},
+    "max_dim": {"type": int, "help": SUPPRESS},
     "log_dir": {"type": Path, "metavar": "DIR", "help": "also log to DIR/caffe.INFO"},
     # The log always goes to stderr, which is all that these two of glog's ask for.
     "logtostderr": {"nargs": "?", "help": SUPPRESS},
@@ -191,9 +203,9 @@ def _run_tool(arguments: Namespace, flags: "CaffeFlags") -> Generator[str, None,
     from grouphead.front import caffe
 
     action, operands = arguments.action, arguments.operands
-    if action == "convert_imageset":
+    if action in ("convert_imageset", "convert_annoset"):
         given = {name: value for name in _ACTIONS[action][1] if (value := getattr(arguments, name))}
-        yield from caffe.convert_imageset(*operands, **given)
+        yield from caffe.convert_images(action, *operands, **given)
     elif action == "compute_image_mean":
         yield from caffe.compute_image_mean(operands[0], next(iter(operands[1:]), None))
     elif action == "extract_features":

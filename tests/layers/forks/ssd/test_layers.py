@@ -197,7 +197,11 @@ def test_a_head_gives_opencvs_detections(tmp_path):
         ("MultiBoxLoss", {"share_location": False}, "needs mining_type: NONE"),
         ("MultiBoxLoss", {"nms_param": {}}, "without a top_k"),
         ("DetectionOutput", {"visualize": True}, "visualize is not supported"),
-        ("DetectionOutput", {"save_output_param": {"output_directory": "x"}}, "output_directory"),
+        (
+            "DetectionOutput",
+            {"save_output_param": {"output_directory": "x"}},
+            "needs output_format",
+        ),
         ("DetectionEvaluate", {"num_classes": 2}, "class 2, but num_classes is 2"),
         ("DetectionEvaluate", {"name_size_file": "absent", "batch_size": 3}, "absent"),
     ],

@@ -49,7 +49,7 @@ def _recorded_layers(replica: Replica, skipped: Collection[str]) -> Iterator[Rec
 
 
 def _users_layers(net: Executor) -> list[Node]:
-    return [node for node in net.graph.nodes if node.is_python or node.is_traced]
+    return [node for node in net.graph.nodes if node.spec.type.lower() == "python"]
 
 
 def _outcome(check: Callable[[RecordedLayer], Outcome], recorded: RecordedLayer) -> Outcome:

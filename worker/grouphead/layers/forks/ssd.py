@@ -4,6 +4,7 @@ Matching boxes and suppressing them are sequential, and give results of any leng
 that do so have only their options here, and run as Python layers do.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -155,19 +156,21 @@ def _pick(index: Expr, values: Sequence[float], first: int = 0) -> Expr:
     return where(index < first + half, low, high)
 
 
-class _PythonLoss(Python):
-    is_loss: ClassVar = True
-
-
 class _OnHost(LayerType):
     """The class of the same name in `runs_in` gets the options as its `param_str`."""
 
     runs_in: ClassVar[str] = "grouphead.runtime.python.detections"
 
     def implementation(self) -> LayerType:
-        return (_PythonLoss if self.is_loss else Python)(
-            module=self.runs_in, layer=type(self).__name__, param_str=self.model_dump_json()
-        )
+        name = type(self).__name__
+        kind = _python_type(name, self.is_loss)
+        return kind(module=self.runs_in, layer=name, param_str=self.model_dump_json())
+
+
+@functools.cache
+def _python_type(name: str, is_loss: bool) -> type[Python]:
+    """Summaries and drawings show a layer under the name of its class."""
+    return type(name, (Python,), {"__module__": __name__, "is_loss": is_loss})
 
 
 class Suppression(Spec):
@@ -216,6 +219,8 @@ class MultiBoxLoss(_OnHost):
     use_prior_for_nms: bool = False
     normalization: Upper[Literal["FULL", "VALID", "BATCH_SIZE", "NONE"]] | None = None
     normalize: bool = True
+    ignore_label: int | None = None
+    """Accepted and ignored, as in the fork."""
 
     @model_validator(mode="after")
     def _agrees(self) -> Self:
@@ -242,6 +247,25 @@ class MultiBoxLoss(_OnHost):
         return self
 
 
+class SavedOutput(Spec):
+    """Where a solver's evaluations write their detections. With no folder they write none."""
+
+    output_directory: str = ""
+    output_name_prefix: str = ""
+    output_format: Literal["", "VOC", "COCO", "ILSVRC"] = ""
+    label_map_file: str = ""
+    name_size_file: str = ""
+    num_test_image: PositiveCount | None = None
+    resize_param: Warp | None = None
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        for key in ("output_format", "label_map_file", "name_size_file"):
+            if self.output_directory and not getattr(self, key):
+                raise ValueError(f"output_directory needs {key}; add that, or remove it")
+        return self
+
+
 @register
 class DetectionOutput(_OnHost):
     """SSD's detections, from the predicted offsets, the class probabilities and the priors.
@@ -261,20 +285,14 @@ class DetectionOutput(_OnHost):
     variance_encoded_in_target: bool = False
     keep_top_k: int = -1
     confidence_threshold: float | None = None
-    save_output_param: dict[str, Any] | None = None
+    save_output_param: SavedOutput | None = None
     visualize: bool = False
     visualize_threshold: float | None = None
     save_file: str = ""
 
-    @field_validator("save_output_param")
-    @classmethod
-    def _saves_nothing(cls, given: dict[str, Any] | None) -> dict[str, Any] | None:
-        if given and given.get("output_directory"):
-            raise ValueError(
-                "save_output_param's output_directory is not supported; remove it, and save "
-                "detections with grouphead predict --out"
-            )
-        return given
+    def top_shapes(self, bottoms: Sequence[Shape], top_count: int) -> Sequence[Shape]:
+        """Before any pass, which is all that an export needs."""
+        return [(1, 1, 1, 7)]
 
     @field_validator("visualize")
     @classmethod

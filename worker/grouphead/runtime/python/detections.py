@@ -1,5 +1,6 @@
 """SSD's DetectionOutput and DetectionEvaluate. `layers/forks/ssd.py` has their options."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,11 +9,11 @@ from numpy.typing import NDArray
 
 from grouphead.data.boxes import BoxCode, Numbers, best_first, overlaps, suppress
 from grouphead.errors import InputError
+from grouphead.formats.caffe.annotations import read_names_and_sizes
 from grouphead.ir.shapes import describe
 from grouphead.layers.forks import ssd
 from grouphead.runtime.blob import Blob
 from grouphead.runtime.python.layer import Layer
-from grouphead.spec.files import read_text
 
 
 class _WithoutGradient(Layer):
@@ -23,10 +24,20 @@ class _WithoutGradient(Layer):
 
 
 class DetectionOutput(_WithoutGradient):
+    """`latest` has the last pass's rows, and the number of samples that came before it.
+
+    An evaluation that saves those sets `is_saved`.
+    """
+
     type = "DetectionOutput"
+    is_saved = False
+    latest: tuple[Numbers, int]
 
     def setup(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
         self._options = ssd.DetectionOutput.model_validate_json(self.param_str)
+        saving, background = self._options.save_output_param, self._options.background_label_id
+        self.classes = [each for each in range(self._options.num_classes) if each != background]
+        self.saving = saving if saving and saving.output_directory else None
 
     def reshape(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
         check_predictions(bottom, self._options.num_classes, self._options.share_location)
@@ -40,6 +51,13 @@ class DetectionOutput(_WithoutGradient):
         with np.errstate(over="ignore", invalid="ignore"):
             found = [self._detect(at, code, offsets[at], scores[at]) for at in range(samples)]
         rows = np.concatenate([np.empty((0, 7)), *found])
+        self.latest = rows, (self.step * self.num_shards + self.shard) * samples
+        if self.saving and not self.is_saved:
+            self.saving = None
+            logging.getLogger("grouphead").warning(
+                f'layer "{self.name}" writes no files, since only a solver\'s evaluations follow '
+                "save_output_param; its top has the detections"
+            )
         if not len(rows):
             rows = np.column_stack([np.arange(samples), np.full((samples, 6), -1)])
         top[0].reshape(1, 1, *rows.shape)
@@ -73,7 +91,8 @@ class DetectionEvaluate(_WithoutGradient):
     def setup(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
         self._options = options = ssd.DetectionEvaluate.model_validate_json(self.param_str)
         self._classes = [c for c in range(options.num_classes) if c != options.background_label_id]
-        self._sizes = _read_sizes(options.name_size_file) if options.name_size_file else None
+        listing = options.name_size_file
+        self._sizes = read_names_and_sizes(listing)[1] if listing else None
 
     def reshape(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
         check_table(bottom[0], 7, "the first bottom, with the detections,")
@@ -108,20 +127,6 @@ class DetectionEvaluate(_WithoutGradient):
         first = (self.step * self.num_shards + self.shard) * (self._options.batch_size or 1)
         scale = np.tile(self._sizes[(first + place) % len(self._sizes), ::-1], 2)
         return overlaps(found.clip(0, 1) * scale, truth.clip(0, 1) * scale, border=1)
-
-
-def _read_sizes(path: str) -> NDArray[np.float32]:
-    sizes = []
-    for number, line in enumerate(read_text(path).splitlines(), 1):
-        words = line.split()
-        if words and (len(words) < 3 or not all(each.isdecimal() for each in words[-2:])):
-            raise InputError(
-                f"{path}:{number}: write an image's name, height and width on each line"
-            )
-        sizes += words[-2:]
-    if not sizes:
-        raise InputError(f'name_size_file "{path}" is empty; list the test images, or remove it')
-    return np.array(sizes, np.float32).reshape(-1, 2)
 
 
 def check_predictions(bottom: Sequence[Blob], classes: int, share_location: bool) -> None:
