@@ -119,6 +119,27 @@ def test_digits_weights_have_the_scale_first():
     assert_close(top, np.float32([[2 * 2 / (4 + 1e-5) ** 0.5 + 1, 3 * 3 / (3 + 1e-5) ** 0.5]]))
 
 
+def field(number, content):
+    return bytes([number << 3 | 2, len(content)]) + content
+
+
+def test_nvcaffes_five_raw_blobs_load_and_are_saved_under_its_type(tmp_path):
+    """The file is made by hand: a shape (7), a raw type of float16 (10), and raw data (12)."""
+    blobs = [
+        field(7, field(1, bytes([len(each)]))) + b"\x50\x02" + field(12, np.float16(each).tobytes())
+        for each in ([1, 2], [4, 16], [1], [6, 8], [0.5, 0])
+    ]
+    stored = field(1, b"bn") + b"".join(field(7, each) for each in blobs)
+    (path := tmp_path / "nv.caffemodel").write_bytes(b"\xa2\x06" + bytes([len(stored)]) + stored)
+    with pytest.raises(InputError, match="give the layer scale_bias: true"):
+        grouphead.Net([inputs(x=(1, 2)), layer("bn", "BatchNorm")], path)
+    layers = [inputs(x=(1, 2)), layer("bn", "BatchNorm", scale_bias=True)]
+    net = grouphead.Net(layers, path, device="reference")
+    assert_close(net.forward(x=np.float32([[2, 4]]))["bn"], np.float32([[3.5, 4]]))
+    net.save(path)
+    assert field(2, b"BatchNorm") in path.read_bytes()
+
+
 def test_an_engine_alone_leaves_batch_norm_bvlcs():
     assert [each.type for each in net_of("BatchNorm", (2, 2), engine="CUDNN").layers][1:] == [
         "BatchNorm"

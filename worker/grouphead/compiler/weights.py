@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from grouphead.compiler.parameters import ParameterTable, ParameterUse, StoredParameter
 from grouphead.errors import InputError, Location
 from grouphead.ir.shapes import Shape, describe
+from grouphead.layers.base import ShapeError
 
 Weights = Mapping[str, Sequence[NDArray[Any]]]
 """Each layer's parameters, under the layer's name."""
@@ -42,7 +43,10 @@ def match_weights(
     for node, uses in table.uses.items():
         if node.name not in weights:
             continue
-        arrays = node.layer.from_stored(weights[node.name])
+        try:
+            arrays = node.layer.from_stored(weights[node.name])
+        except ShapeError as error:
+            raise node.spec.error(str(error), error.option) from None
         pairs = [(use, arrays[use.index]) for use in uses if _is_stored(use, arrays)]
         missing = [use for use in uses[len(arrays) :] if _is_owner(use)]
         fit = all(fits(array.shape, use.shape) for use, array in pairs)

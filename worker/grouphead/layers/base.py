@@ -164,7 +164,7 @@ class LayerType(Spec):
         return type(self).parameters is not LayerType.parameters
 
     def from_stored(self, blobs: Sequence[NDArray[Any]]) -> Sequence[NDArray[Any]]:
-        """Its parameters, from those in a file, which may be in an older form."""
+        """Its parameters, from a file's, which may be in an older form. May raise `ShapeError`."""
         return blobs
 
     def retention(self, phase: Phase) -> float:

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
+from numpy.typing import NDArray
 from pydantic import Field, field_validator
 
 from grouphead.ir import ops
@@ -17,6 +18,7 @@ from grouphead.layers.base import (
     LayerType,
     Operands,
     Ops,
+    ShapeError,
     around_axis,
     require_image,
 )
@@ -41,6 +43,15 @@ class BatchNorm(LayerType):
         channels = _with_channels(bottoms[0])[1]
         sizes = (channels, channels, 1)
         return [DeclaredParameter((size,), ZEROS, is_statistic=True) for size in sizes]
+
+    def from_stored(self, blobs: Sequence[NDArray[Any]]) -> Sequence[NDArray[Any]]:
+        if len(blobs) == 5:
+            raise ShapeError(
+                "five blobs are stored for it, as by NVCaffe or DIGITS, with a scale and a bias; "
+                "give the layer scale_bias: true",
+                "type",
+            )
+        return blobs
 
     def retention(self, phase: Phase) -> float:
         return 1 if self._is_frozen(phase) else self.moving_average_fraction

@@ -9,7 +9,15 @@ from grouphead.formats.caffe.layer_types import SUPPORTED_TYPES, option_messages
 from grouphead.formats.protobuf_schema import is_repeated
 from grouphead.spec.net import LayerSpec, Phase
 
-_SPELLINGS = {name.lower(): name for name in SUPPORTED_TYPES}
+_SPELLINGS = {name.lower(): name for name in SUPPORTED_TYPES} | {
+    # Where forks give one name several meanings, each has a name of its own here.
+    "balancedsigmoidcrossentropyloss": "SigmoidCrossEntropyLoss",
+    "nvcaffebatchnorm": "BatchNorm",
+    "pspnetbn": "BN",
+    "segnetaccuracy": "Accuracy",
+    "segnetbn": "BN",
+    "segnetsoftmaxwithloss": "SoftmaxWithLoss",
+}
 # Each fork numbers the later ones in its own way.
 _LAST_BVLC_FIELD = 148
 
