@@ -227,7 +227,9 @@ def _accuracy(spec: LayerSpec, _: str | None, specs: Sequence[LayerSpec]) -> Lay
     if "ignore_label" in spec.options or not is_dense:
         return spec
     for other in specs:
-        if other.bottom[1:] == labels and (void := other.options.get("ignore_label")) is not None:
+        if other.bottom[1:] == labels and isinstance(
+            void := other.options.get("ignore_label"), int
+        ):
             options = spec.options | {"ignore_label": void}
             return spec.model_copy(update={"type": SegNetAccuracy.__name__, "options": options})
     return spec
