@@ -168,6 +168,14 @@ class Executor:
         twin._parts = twin._assemble()
         return twin
 
+    def allow_backward(self) -> None:
+        """A script may run a test net backward. Until it drives one, tests save nothing."""
+        if self.settings.as_caffe and not self.settings.gradients:
+            self.settings = replace(self.settings, gradients=True)
+            self.gradients = self._plan_gradients(self.parameters.table)
+            self._connect_python_layers()
+            self._parts = self._assemble()
+
     def share_from(self, other: Self) -> None:
         slots = self.parameters.slots.values()
         before = [slot.data for slot in slots]
@@ -298,7 +306,7 @@ class Executor:
             return plan_gradients(self.graph, table) if self.settings.gradients else GradientPlan()
         gradients = plan_caffe_gradients(self.graph, table, self._caffe.in_place)
         self._caffe.follow(gradients)
-        return gradients
+        return gradients if self.settings.gradients else GradientPlan()
 
     def _find_spent_weights(self) -> list[Value]:
         """The losses whose diffs also serve for gradients. Caffe never restores a weight."""

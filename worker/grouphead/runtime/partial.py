@@ -74,13 +74,15 @@ class PartialPasses:
         self._count_batches(span)
         self._forward_stop, self._backward_start = span.stop, None
         self._versions.before_forward(span)
+        self._executor.allow_backward()
         self._executor.check_resized_parameters()
         self._executor.forward(span)
         self._versions.after_forward(span)
 
     def backward(self, span: range, diffs: Mapping[str, Any]) -> None:
+        self._executor.allow_backward()
         settings = self._executor.settings
-        if not (settings.gradients or settings.as_caffe):
+        if not settings.gradients:
             raise InputError(
                 "a solver's test net computes no gradients; build a Net of your own, and let it "
                 "share weights with the solver's"
