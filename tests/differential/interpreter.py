@@ -204,11 +204,11 @@ class Script:
             blob = self.net.blobs[name]
             blob.reshape(batch, *blob.data.shape[1:])
         self.feed(seed)
+        self.is_settling = True
         if how == "reshape":
             self.net.reshape()
         else:
             self.net.forward()
-        self.is_settling = True
         self.share_early(self.net)
         self.is_settling = False
 

@@ -4,7 +4,8 @@ NO_SPLIT_LAYERS = """Caffe's own Split layers and their tops are not looked at. 
 ends above one of them, but has run a reader of its blob, Caffe is made to run it too."""
 
 SHARED_FROM_THE_START = """Caffe's Flatten and Split share memory only once they have run, so Caffe
-is made to run them whenever the net has been built or resized. Layers look at no data in setup."""
+is made to run them whenever the net has been built or resized.
+Until then, callbacks look at nothing, and layers at no data in setup."""
 
 PYTHON_DIFFS_START_AT_ZERO = """In backward, a Python layer may add to a bottom's diff and assign a
 parameter's. Under Caffe such layers clear the first and add to the second. What a bottom's diff
