@@ -35,6 +35,7 @@ _TIES = np.random.default_rng(0).integers(3, size=_IMAGE)
 CASES = [
     *(each for each in all_cases() if each.type in CONVERTERS.keys() - {"Python"}),
     case("Threshold", _IMAGE, threshold=0.3),
+    case("Im2col", _IMAGE, kernel_size=7, stride=2),
     case("ArgMax", _TIES, top_k=2, out_max_val=True),
     case("ArgMax", _TIES, axis=1),
     case("ArgMax", _IMAGE, axis=-1, top_k=3, out_max_val=True),
