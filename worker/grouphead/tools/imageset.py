@@ -66,7 +66,7 @@ class ImageOptions:
 
 def image_datum(path: Path, options: ImageOptions, notes: Notes | None = None) -> tuple[Any, Shape]:
     """A Datum with no label, and the shape of the image in it."""
-    image = read_image(path, is_color=not options.gray, notes=notes)
+    image = read_image(path, is_color=not options.gray, notes=notes, as_caffe=True)
     if options.size:
         image = resize_image(image, options.size, antialias=False)
     if not (options.encoded or options.encode_type):
