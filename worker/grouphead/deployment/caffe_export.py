@@ -9,6 +9,7 @@ from google.protobuf import text_format
 from grouphead.compiler.graph import Graph, Node
 from grouphead.deployment.caffe_rewrites import REWRITES, CaffeLayer
 from grouphead.deployment.models import FrozenNet, refuse_layers
+from grouphead.deployment.opencv_rewrites import for_opencv, opencv_notes
 from grouphead.formats.caffe import messages as caffe_messages
 from grouphead.formats.caffe.caffemodel import encode_caffemodel
 from grouphead.formats.caffe.layer_types import option_messages, option_name
@@ -21,7 +22,8 @@ _FOR_TRAINING = {"engine", "filler", "weight_filler", "bias_filler"}
 _IN_PLACE = ("batchnorm", "dropout", "elu", "prelu", "relu", "scale", "sigmoid", "tanh")
 
 
-def caffe_files(frozen: FrozenNet) -> list[bytes]:
+def caffe_files(frozen: FrozenNet) -> tuple[list[bytes], list[str]]:
+    """Their contents, and notes on what OpenCV would misread."""
     kinds = {node: find_type(node.spec).__name__ for node in frozen.graph.nodes}
     refuse_layers(
         [
@@ -36,13 +38,15 @@ def caffe_files(frozen: FrozenNet) -> list[bytes]:
         for layer in _layers(frozen, kinds)
         for rewritten in (REWRITES[layer.type](layer) if layer.type in REWRITES else [layer])
     ]
+    layers = for_opencv(layers)
+    notes = list(opencv_notes(layers))
     net = caffe_messages.NetParameter(
         name=frozen.graph.spec.name or None, layer=map(_message, layers)
     )
-    comments = "".join(f"# {' '.join(note.split())}\n" for note in frozen.notes)
+    comments = "".join(f"# {' '.join(note.split())}\n" for note in (*frozen.notes, *notes))
     prototxt = comments + text_format.MessageToString(net, as_utf8=True)
     weights = {layer.name: layer.weights for layer in layers}
-    return [prototxt.encode(), encode_caffemodel(weights, net)]
+    return [prototxt.encode(), encode_caffemodel(weights, net)], notes
 
 
 def _layers(frozen: FrozenNet, kinds: dict[Node, str]) -> Iterator[CaffeLayer]:

@@ -62,14 +62,14 @@ def export(
     _refuse_dynamic(opened.net, takes_traced=to == "onnx")
     paths = (_caffe_paths if to == "caffe" else _onnx_paths)(expand_path(out))
     frozen = _frozen(opened)
-    contents = caffe_files(frozen) if to == "caffe" else [onnx_file(frozen)]
+    contents, faults = caffe_files(frozen) if to == "caffe" else ([onnx_file(frozen)], [])
     opened.prepare_to_write(paths)
     for path, content in zip(paths, contents, strict=True):
         try:
             publish(path, content)
         except OSError as error:
             raise unwritable(path, error) from None
-    for note in frozen.notes:
+    for note in (*frozen.notes, *faults):
         logging.getLogger("grouphead").warning(note)
     return Exported(
         paths,
