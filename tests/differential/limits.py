@@ -110,7 +110,7 @@ def job_meets_a_quirk(program):
     """Jobs compute what the layers say, where Caffe's shared memory makes it compute otherwise.
 
     So the net of a job overwrites in place nothing but the top of a convolution or the like, has
-    no loss whose weight a gradient replaces, and its Python layers heed `propagate_down`.
+    no loss whose weight a gradient replaces, and no layer that ignores its `propagate_down`.
     """
     if all(name != "job" for name, _ in program["calls"]):
         return False
@@ -122,12 +122,14 @@ def job_meets_a_quirk(program):
                 return True
         elif any("Loss" in makers.get(each, "") for each in bottoms):
             return True
-        if layer["type"] == "Python" and "propagate_down" in layer:
+        if layer["type"] in _HEEDLESS and "propagate_down" in layer:
             return True
         makers |= dict.fromkeys(layer["top"], layer["type"])
     return False
 
 
+_HEEDLESS = {"BatchNorm", "Im2col", "LRN", "MVN", "Python", "Softmax"}
+_HEEDLESS |= {"Concat", "Flatten", "Reshape", "Slice"}
 _NEVER_READ_TOP = {"BatchNorm", "Bias", "Convolution", "Deconvolution", "InnerProduct", "Scale"}
 
 AVOIDED = [

@@ -1,5 +1,7 @@
 """What tests/differential leaves out: notices, errors, and where we are kinder than Caffe."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -68,6 +70,17 @@ def test_the_true_gradient_where_caffe_loses_it(mode, layers, slope):
     net = caffe.Net(net_file(*layers), caffe.TRAIN)
     net.forward(x=X)
     assert_close(net.backward(y=X + 1)["x"], (X + 1) * slope)
+
+
+def test_flatten_ignores_propagate_down_as_in_caffe():
+    flatten = ("Flatten", "h", "y", "propagate_down: false")
+    first = ("Bias", "x", "h", "loss_weight: 2")
+    path = net_file(first, flatten, ("Power", "y", "z", "loss_weight: 3"))
+    text = Path(path).read_text().replace("force_backward: true", "")
+    net = caffe.Net(write("net.prototxt", text), caffe.TRAIN)
+    net.forward()
+    net.backward()
+    assert_close(net.blobs["h"].diff, np.full(X.shape, 5))
 
 
 def test_a_resized_parameter_can_be_saved_but_not_run():

@@ -15,7 +15,7 @@ from grouphead.ir.expressions import Expr, where
 from grouphead.ir.wiring import Value
 from grouphead.layers.activations import ELU, ReLU
 
-_IGNORE_PROPAGATE_DOWN = {"BatchNorm", "Im2col", "LRN", "MVN", "Softmax"}
+_IGNORE_PROPAGATE_DOWN = {"BatchNorm", "Flatten", "Im2col", "LRN", "MVN", "Softmax"}
 
 
 @dataclass(frozen=True)
