@@ -14,6 +14,7 @@ from tests.differential import comparison, interpreter, programs, solver_program
 from tests.emulator import installation
 
 SAMPLE = Path(__file__).with_name("sample.jsonl.xz")
+SOLVER_SAMPLE = SAMPLE.with_name("solver_sample.jsonl.xz")
 
 
 def parse_arguments():
@@ -24,7 +25,7 @@ def parse_arguments():
     parser.add_argument("--solvers", action="store_true", help="draw programs that have a solver")
     parser.add_argument("--device", default="cpu", help="cpu, reference, emulated or cuda")
     parser.add_argument("--shrink", type=int, default=3, help="how many failures to shrink")
-    parser.add_argument("--record", action="store_true", help=f"write them to {SAMPLE.name}")
+    parser.add_argument("--record", action="store_true", help="make them the recorded sample")
     return parser.parse_args()
 
 
@@ -56,7 +57,9 @@ def compare(arguments, caffe, device):
         if found:
             print(f"seed {seed}: {found}", flush=True)
     if arguments.record:
-        SAMPLE.write_bytes(lzma.compress("\n".join(recorded).encode()))
+        (SOLVER_SAMPLE if arguments.solvers else SAMPLE).write_bytes(
+            lzma.compress("\n".join(recorded).encode())
+        )
     return counts
 
 

@@ -89,6 +89,9 @@ def lrn_top_changes(program):
 def shared_parameter_grows(program):
     """In Caffe that silently ends the sharing. In Grouphead it stays shared."""
     grown = {given["layer"] for name, given in program["calls"] if name == "reshape_param"}
+    has_sharers = any(name == "share" for name, _ in program["calls"])
+    if grown and (has_sharers or "test_iter" in program.get("solver", ())):
+        return True
     names = [
         (spec["name"], layer["name"])
         for layer in program["net"]["layer"]
@@ -128,6 +131,35 @@ def job_meets_a_quirk(program):
     return False
 
 
+def job_is_refused_or_noted(program):
+    """A job needs a loss, and `training/caffe_notes.py` has the nets that it trains otherwise."""
+    if "solver" not in program or all(name != "job" for name, _ in program["calls"]):
+        return False
+    net, solver, norms = program["net"], program["solver"], _layers(program, "BatchNorm")
+    modes = [each["batch_norm_param"].get("use_global_stats") for each in norms]
+    frozen, moved = (
+        {
+            p.get("name")
+            for n, m in zip(norms, modes, strict=True)
+            if bool(m) == is_frozen
+            for p in n["param"]
+        }
+        for is_frozen in (True, False)
+    )
+    has_unused_gradient = any(
+        spec.get("lr_mult") == 0 and (net["force_backward"] or layer["type"] == "Python")
+        for layer in net["layer"]
+        for spec in layer.get("param", ())
+        if layer not in norms
+    )
+    return (
+        not any(any(each.get("loss_weight", ["Loss" in each["type"]])) for each in net["layer"])
+        or (False in modes and "test_iter" in solver)
+        or bool(frozen & moved - {None})
+        or (has_unused_gradient and solver["clip_gradients"] >= 0)
+    )
+
+
 _HEEDLESS = {"BatchNorm", "Im2col", "LRN", "MVN", "Python", "Softmax"}
 _HEEDLESS |= {"Concat", "Flatten", "Reshape", "Slice"}
 _NEVER_READ_TOP = {"BatchNorm", "Bias", "Convolution", "Deconvolution", "InnerProduct", "Scale"}
@@ -142,6 +174,7 @@ AVOIDED = [
     shared_parameter_grows,
     too_few_labels,
     job_meets_a_quirk,
+    job_is_refused_or_noted,
 ]
 
 

@@ -55,7 +55,6 @@ def solver_fields(rng):
         "max_iter": 30 if policy == "poly" else rng.randint(2, 5),
         "display": rng.choice([0, 1, 2]),
         "snapshot": rng.choice([0, 0, 0, 2]),
-        "snapshot_prefix": "snap",
         "snapshot_format": rng.choice(["BINARYPROTO", "HDF5"]),
         "snapshot_after_train": rng.random() < 0.7,
         "solver_mode": "CPU",
@@ -123,6 +122,7 @@ class SolverCallMaker(CallMaker):
             self.resume: 2,
             self.share: 2,
             self.other: 1,
+            self.job: 3,
         }
         for _ in range(self.rng.randint(2, 6)):
             self.rng.choices(list(kinds), list(kinds.values()))[0]()
@@ -168,6 +168,9 @@ class SolverCallMaker(CallMaker):
         self.call("snapshot")
         self.rng.choice([self.step, self.by_hand, self.parameters, lambda: self.call("build")])()
         self.call("restore")
+
+    def job(self):
+        self.call("job")
 
     def share(self):
         rng = self.rng

@@ -39,8 +39,8 @@ class SolverScript(Script):
                     file["data"] = noise([7, *self.program["sample"]], "data")
                 Path("list.txt").write_text("data.h5\n")
 
-    def write_solver(self):
-        fields = dict(self.program["solver"], net=self.write_net())
+    def write_solver(self, prefix="snap"):
+        fields = dict(self.program["solver"], net=self.write_net(), snapshot_prefix=prefix)
         quoted = f'regularization_type: "{fields.pop("regularization_type", "L2")}" '
         Path("solver.prototxt").write_text(quoted + prototxt(fields))
         return "solver.prototxt"
@@ -153,6 +153,29 @@ class SolverScript(Script):
 
     def restore(self):
         self.solver.restore(str(self.saved))
+
+    def job(self):
+        """Three steps as a job takes them, with fused layers and statistics that wait."""
+        seen, self.seen = self.seen, []
+        if self.is_bvlc:
+            solver = self.caffe.get_solver(self.write_solver("job"))
+        else:
+            import grouphead
+
+            device = self.caffe.defaults.device_name()
+            solver = grouphead.Solver(self.write_solver("job"), keep=(), device=device)
+            solver.net.layer_dict = {name: solver.net.layer(name) for name in solver.net.params}
+        self.fill_weights(solver.net)
+        for seed in range(3):
+            for net in (solver.net, *solver.test_nets):
+                for name in net.inputs:
+                    data = net.blobs[name].data
+                    data[...] = self.values_for(name, data.shape, seed)
+            solver.step(1)
+        self.seen = seen
+        for name, blobs in solver.net.params.items():
+            for index, blob in enumerate(blobs):
+                self.see(f"job {name}[{index}].data", blob.data)
 
     def share(self, taker, kind):
         """Between the solver's net and a plain one, or that of a second solver."""

@@ -7,14 +7,14 @@ import lzma
 import pytest
 
 from tests.differential import comparison, interpreter, programs
-from tests.differential.__main__ import SAMPLE
+from tests.differential.__main__ import SAMPLE, SOLVER_SAMPLE
 
 _QUICK = {"reference": 16, "cpu": 6}
 
 
 @functools.cache
-def recorded():
-    lines = lzma.decompress(SAMPLE.read_bytes()).decode().splitlines()
+def recorded(sample=SAMPLE):
+    lines = lzma.decompress(sample.read_bytes()).decode().splitlines()
     return list(zip(map(json.loads, lines[::2]), lines[1::2], strict=True))
 
 
@@ -39,6 +39,20 @@ def test_all_programs_agree_with_caffe():
 @pytest.mark.slow
 def test_programs_agree_with_caffe_on_a_gpu(cuda_device):
     check(recorded()[:3], cuda_device)
+
+
+def test_the_first_solvers_agree_with_caffe():
+    check(recorded(SOLVER_SAMPLE)[:6], "reference")
+
+
+@pytest.mark.slow
+def test_all_solvers_agree_with_caffe():
+    check(recorded(SOLVER_SAMPLE), "cpu")
+
+
+@pytest.mark.slow
+def test_solvers_agree_with_caffe_on_a_gpu(cuda_device):
+    check(recorded(SOLVER_SAMPLE)[:2], cuda_device)
 
 
 def test_a_difference_is_found_and_its_program_shrunk():
