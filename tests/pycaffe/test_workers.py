@@ -363,3 +363,22 @@ def test_a_script_connects_its_own_processes_with_nccl(two_gpus):
     assert "Traceback" not in done.stderr
     expected = OneCaffe(2, in_order()).step(4)
     assert saved("solver_iter_4.caffemodel") == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.slow
+def test_running_statistics_take_the_ranks_passes_in_turn():
+    norm = """layer { name: "norm" type: "BatchNorm" bottom: "x" top: "normalised"
+                      batch_norm_param { moving_average_fraction: 0.5 } }"""
+    script = """
+        solver.step(1)
+        solver.net.forward()
+        solver.step(1)
+        print([blob.data.tolist() for blob in solver.net.params["norm"]])
+    """
+    write(script, ROWS + norm, solver="iter_size: 2")
+    rows, means = random.Random(7), np.zeros(3)
+    for _ in range(9):
+        means = means / 2 + X[rows.randint(0, 6)]
+    found, _, count = printed(run())[0]
+    assert found == pytest.approx(means, abs=1e-5)
+    assert count == pytest.approx([2 - 0.5**8])

@@ -5,11 +5,13 @@ Nothing that exists is affected. Unlike Caffe's, these settings hold for all thr
 layer's hook the layer decides instead, so that a net within a layer is alike on every worker.
 """
 
+import importlib.util
 import itertools
 import logging
 import numbers
 import os
 import secrets
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -114,8 +116,8 @@ def layer_type_list() -> list[str]:
 
 
 def has_nccl() -> bool:
-    """Whether there is a `caffe.NCCL` with which a script could connect its own processes."""
-    return True
+    """Whether the GPU libraries are installed, through which `caffe.NCCL` connects processes."""
+    return sys.modules.get("cupy") is not None or importlib.util.find_spec("cupy") is not None
 
 
 def set_solver_count(count: int) -> None:
