@@ -248,7 +248,9 @@ def test_a_script_sees_caffes_log_unless_it_quietens_glog(level, is_shown):
     [
         (lambda s: s.net.set_input_arrays(X, Y), "no MemoryData layer"),
         (lambda s: setattr(s.param, "base_lr", -1), "from 0 up"),
-        (lambda s: setattr(s.param, "max_iter", 9), "only base_lr can change"),
+        (lambda s: setattr(s.param, "max_iter", 9), "max_iter cannot change"),
+        (lambda s: setattr(s.param, "momentum", "high"), "momentum"),
+        (lambda s: (s.net.params["fc"][1].reshape(5), s.snapshot()), "was resized"),
     ],
 )
 def test_misuse_names_the_fix(call, cause):
@@ -359,3 +361,30 @@ def test_backward_needs_no_forward_where_it_reads_only_blobs(mode):
     net.blobs["fc"].diff[...] = Y
     net.backward(start="fc", end="fc")
     assert_close(net.params["fc"][0].diff, Y.T @ X)
+
+
+def test_a_script_changes_the_decay_and_the_clipping_as_it_goes(mode):
+    solver = fed(caffe.SGDSolver(solver_file(regression(), iter_size=2)))
+    weights, bias = solver.net.params["fc"]
+    solver.param.weight_decay = np.float32(0.5)
+    want = 0.1 * (bias_gradient(solver.net) + 0.5 * bias.data)
+    solver.step(1)
+    assert_close(bias.diff, want)
+    solver.param.weight_decay, solver.param.clip_gradients = 0, 0.01
+    solver.step(1)
+    assert np.linalg.norm(np.append(weights.diff, bias.diff)) == pytest.approx(0.1 * 0.01 / 2)
+
+
+def test_a_callback_draws_on_from_the_scripts_own_random_numbers():
+    write("pairs.py", SEGMENTATION_LAYER)
+    Image.new("L", (2, 2)).save("image.png")
+    n = caffe.NetSpec()
+    names = str({"names": ["image.png"]})
+    n.data, n.label = L.Python(module="pairs", layer="Pairs", param_str=names, ntop=2)
+    n.loss = L.EuclideanLoss(dense(n.data, 4), n.label)
+    solver, drawn = caffe.SGDSolver(solver_file(n)), []
+    solver.add_callback(*[lambda: drawn.append(np.random.random())] * 2)
+    np.random.seed(3)
+    solver.step(1)
+    solver.step(2)
+    assert [*drawn, np.random.random()] == np.random.RandomState(3).random(7).tolist()

@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, cast
 
+import numpy as np
+
 from grouphead.comm.base import Communicator
 from grouphead.errors import InputError
 from grouphead.formats.caffe.prototxt import read_solver
@@ -18,15 +20,19 @@ from grouphead.pycaffe.teams import Team, new_team
 from grouphead.runs import solver as engine
 from grouphead.runs.caffe_snapshots import snapshot_paths
 from grouphead.runtime import net as engine_net
+from grouphead.runtime.executor import Access
+from grouphead.spec.base import Origin
 from grouphead.spec.files import StrPath
 from grouphead.spec.job import JobSpec
 from grouphead.spec.solver import SolverSpec, SolverType
 from grouphead.spec.validation import validate
 from grouphead.training.hooks import Hook
 from grouphead.training.loop import tests_before
-from grouphead.training.step import Stepper
 
 StepCallback = Callable[[], object]
+
+_OF_SCHEDULE = ("base_lr", "lr_policy", "gamma", "power", "stepsize")
+_OF_UPDATE = ("momentum", "momentum2", "rms_decay", "delta", "weight_decay", "clip_gradients")
 
 
 class _Callbacks(Hook):
@@ -57,21 +63,32 @@ class _Callbacks(Hook):
 
 
 class SolverParameter:
-    """The fields of the solver's file. Only `base_lr` may be set."""
+    """The fields of the solver's file. Those of the schedule and of the update may be set."""
 
-    def __init__(self, message: Any, stepper: Stepper) -> None:
+    def __init__(self, message: Any, stepper: ScriptStepper) -> None:
         vars(self).update(_message=message, _stepper=stepper)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_message"), name)
 
-    def __setattr__(self, name: str, value: float) -> None:
-        if name != "base_lr":
-            raise AttributeError(f"only base_lr can change; set {name} in the solver's file")
-        if not 0 <= value < math.inf:
+    def __setattr__(self, name: str, given: Any) -> None:
+        if name not in _OF_SCHEDULE + _OF_UPDATE:
+            raise AttributeError(
+                f"{name} cannot change, so set it in the solver's file; these can: "
+                + ", ".join(_OF_SCHEDULE + _OF_UPDATE)
+            )
+        stepper, value = self._stepper, given.item() if isinstance(given, np.generic) else given
+        if name == "base_lr" and not 0 <= value < math.inf:
             raise InputError(f"base_lr cannot be {value}; give a finite rate from 0 up")
-        self._message.base_lr = value
-        self._stepper.schedule = self._stepper.schedule.model_copy(update={"base_lr": float(value)})
+        # Caffe clips the sum over iter_size, and the update the mean.
+        own = value / self._message.iter_size if name == "clip_gradients" else value
+        solver = validate(SolverSpec, dict(stepper.schedule) | {name: own}, Origin())
+        setattr(self._message, name, value)
+        if name in _OF_SCHEDULE:
+            stepper.schedule = solver
+            return
+        with Access(stepper.replica.backend)():
+            stepper.retune(solver)
 
 
 class _EngineSolver(engine.Solver):

@@ -7,11 +7,12 @@ import numpy as np
 
 from grouphead.comm.base import Communicator
 from grouphead.errors import TrainingError
+from grouphead.spec.solver import SolverSpec
 from grouphead.training.hooks import Hook
 from grouphead.training.replica import Replica
 from grouphead.training.results import Signal, StepResult
 from grouphead.training.step import Stepper
-from grouphead.training.update import retained_shares
+from grouphead.training.update import Update, retained_shares
 
 
 class ScriptStepper(Stepper):
@@ -78,6 +79,12 @@ class ScriptStepper(Stepper):
                 self._statistics *= 1 / size
                 self._finish_exchange()
         self._count_step(self._update_weights(), hooks=())()
+
+    def retune(self, solver: SolverSpec) -> None:
+        """Takes other constants for its rule."""
+        self.replica.job = self.replica.job.model_copy(update={"solver": solver})
+        self.schedule = solver
+        self._update = Update(self.replica, self._sums[: len(self._net.losses)], later_shards=0)
 
     def _run_passes(self, step: int) -> None:
         for shard in self._passes.shards(step):

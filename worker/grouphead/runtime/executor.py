@@ -3,7 +3,7 @@
 import copy
 import logging
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Self
@@ -125,9 +125,8 @@ class Executor:
         self._spent_weights = self._find_spent_weights()
         self.flat = FlatParameters(table, backend) if settings.for_solver else None
         self.parameters = Parameters(table, backend, self.flat)
-        if settings.as_caffe and not settings.for_solver:
-            for slot in self.parameters.slots.values():
-                slot.fixed_because = ""
+        if settings.as_caffe:
+            self.parameters.let_move()
         stored, self.weight_report = match_weights(table, weights or {})
         shared = self.parameters.share_from(share_from.parameters) if share_from else set()
         for entry in table.entries:
@@ -435,6 +434,7 @@ class Access:
         self.executors: list[Executor] = []
         self._backend = backend
         self._lock = threading.RLock()
+        self._restores: list[Callable[[], None]] = []
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
@@ -442,18 +442,32 @@ class Access:
         seeds = not self.executors or any(each.python_layers for each in self.executors)
         # Under `grouphead python` the layers draw from the script's generators, as in Caffe.
         seeds = seeds and scripts.group is None
-        with self._lock, self._backend.activate(), _own_generators() if seeds else nullcontext():
+        with (
+            self._lock,
+            self._backend.activate(),
+            self._own_generators() if seeds else nullcontext(),
+        ):
             yield
             if self._backend.device.is_gpu:
                 for executor in self.executors:
                     refresh_held(executor.memories())
 
+    @contextmanager
+    def callers_generators(self) -> Iterator[None]:
+        """For a call back to the script, whose random numbers go on from its own last ones."""
+        if self._restores:
+            self._restores[-1]()
+        try:
+            yield
+        finally:
+            if self._restores:
+                self._restores[-1] = generators.keep()
 
-@contextmanager
-def _own_generators() -> Iterator[None]:
-    """The global generators are seeded for each Python layer; the caller gets its own back."""
-    restore = generators.keep()
-    try:
-        yield
-    finally:
-        restore()
+    @contextmanager
+    def _own_generators(self) -> Iterator[None]:
+        """The global generators are seeded for each Python layer; the caller gets its own back."""
+        self._restores.append(generators.keep())
+        try:
+            yield
+        finally:
+            self._restores.pop()()

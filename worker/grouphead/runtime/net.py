@@ -320,7 +320,7 @@ def call_script(net: Net, function: Callable[..., object], *arguments: object) -
     """From inside a step. The arrays that the script holds are first brought up to date."""
     with net._access():
         pass
-    with net._executor.backend.user_code():
+    with net._access.callers_generators(), net._executor.backend.user_code():
         function(*arguments)
 
 

@@ -1,7 +1,7 @@
 """The memory of a net's parameters and of their gradients."""
 
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Self
 
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from grouphead.backends.base import Array, Backend, aligned
 from grouphead.compiler.parameters import ParameterTable, ParameterUse, StoredParameter
 from grouphead.errors import InputError
-from grouphead.ir.shapes import MAX_ELEMENTS
+from grouphead.ir.shapes import MAX_ELEMENTS, describe
 from grouphead.runtime.memory import SyncedMemory, device_access
 from grouphead.runtime.slot import Slot
 
@@ -53,26 +53,45 @@ class Parameters:
         self.slots: dict[ParameterUse, Slot] = {}
         self._slots_of: dict[StoredParameter, list[Slot]] = {entry: [] for entry in table.entries}
         self._flat_data = SyncedMemory(backend, flat.data.size, flat.data) if flat else None
-        memories = {
-            entry: (
-                SyncedMemory(
-                    backend, entry.size, flat and flat.part(flat.data, entry), self._flat_data
-                ),
-                SyncedMemory(backend, entry.size, flat and flat.part(flat.diff, entry)),
-            )
+        self._may_move = False
+        self._homes = {
+            entry: (flat.part(flat.data, entry), flat.part(flat.diff, entry))
             for entry in table.entries
+            if flat
         }
-        self._in_flat = {entry: data for entry, (data, _) in memories.items()} if flat else {}
-        self._borrowed: list[tuple[SyncedMemory, SyncedMemory]] = []
+        memories = {}
+        for entry in table.entries:
+            homes = self._homes.get(entry, (None, None))
+            memories[entry] = (
+                SyncedMemory(backend, entry.size, homes[0], self._flat_data),
+                SyncedMemory(backend, entry.size, homes[1]),
+            )
         for use in self._uses():
             data, diff = memories[use.entry]
             self.slots[use] = Slot(use.shape, data, diff, "its size is fixed by the layer")
             self._slots_of[use.entry].append(self.slots[use])
 
-    @property
-    def borrows(self) -> bool:
-        """Whether the flat buffer holds some weights only inside `on_device`."""
-        return bool(self._borrowed)
+    def let_move(self) -> None:
+        """From now on a script may resize a parameter, or take another net's in its place."""
+        self._may_move = True
+        for slot in self.slots.values():
+            slot.fixed_because = ""
+
+    def moved(self) -> list[tuple[Array, SyncedMemory]]:
+        """The memories that have left the flat buffers, each with the stretch where it belongs."""
+        found = []
+        for entry, homes in self._homes.items() if self._may_move else ():
+            slot = self.slot(entry)
+            for home, memory in zip(homes, (slot.data, slot.diff), strict=True):
+                if memory.size != entry.size:
+                    raise entry.owner.spec.error(
+                        f"parameter {entry.index} was resized, but the solver needs "
+                        f"{describe(entry.shape)}; save the weights with net.save, and load them "
+                        "into a solver whose layer has the new shape"
+                    )
+                if memory.buffer() is not home:
+                    found.append((home, memory))
+        return found
 
     def slot(self, entry: StoredParameter) -> Slot:
         """The slot of the entry's owner."""
@@ -84,26 +103,7 @@ class Parameters:
         memories = [memory for slot in slots for memory in (slot.data, slot.diff)]
         written = [*memories, self._flat_data] if self._flat_data else memories
         access = device_access(memories, written if writes else ())
-        return self._with_borrowed(access, writes) if self._borrowed else access
-
-    @contextmanager
-    def _with_borrowed(self, access: AbstractContextManager[None], writes: bool) -> Iterator[None]:
-        """Weights that lie in another net's memory visit the flat buffer.
-
-        What it held is put back, since other nets may have shared that before.
-        """
-        kept = [own.values().copy() for own, _ in self._borrowed]
-        for own, theirs in self._borrowed:
-            own.assign(theirs)
-        try:
-            with access:
-                yield
-        finally:
-            results = [own.values().copy() for own, _ in self._borrowed if writes]
-            for (own, _), values in zip(self._borrowed, kept, strict=True):
-                own.write(values)
-            for (_, theirs), values in zip(self._borrowed, results, strict=False):
-                theirs.write(values)
+        return _visiting(moved, access, writes) if (moved := self.moved()) else access
 
     def fill(self, entry: StoredParameter, seed: int) -> None:
         rng = np.random.default_rng([seed, zlib.crc32(entry.key.encode())])
@@ -134,9 +134,26 @@ class Parameters:
             for slot in self._slots_of[use.entry]:
                 slot.data = other.slots[theirs].data
             shared.add(use.entry)
-        pairs = ((own, self.slot(entry).data) for entry, own in self._in_flat.items())
-        self._borrowed = [(own, theirs) for own, theirs in pairs if own is not theirs]
         return shared
 
     def _uses(self) -> Iterator[ParameterUse]:
         return (use for uses in self.table.uses.values() for use in uses)
+
+
+@contextmanager
+def _visiting(
+    moved: Sequence[tuple[Array, SyncedMemory]], access: AbstractContextManager[None], writes: bool
+) -> Iterator[None]:
+    """Brings these into the flat buffers. What was there is put back, for nets that share it."""
+    kept = [home.copy() for home, _ in moved]
+    for home, memory in moved:
+        home[...] = memory.values()
+    try:
+        with access:
+            yield
+    finally:
+        results = [home.copy() for home, _ in moved if writes]
+        for (home, _), values in zip(moved, kept, strict=True):
+            home[...] = values
+        for (_, memory), values in zip(moved, results, strict=False):
+            memory.write(values)

@@ -1,8 +1,6 @@
 """The learning rate at each step."""
 
-import itertools
 import math
-from collections.abc import Iterable
 
 import numpy as np
 
@@ -45,11 +43,6 @@ def rate_drops(solver: SolverSpec, step: int) -> int:
     if solver.lr_policy == "multistep":
         return sum(step >= value for value in solver.stepvalue or ())
     return 0
-
-
-def in_caffes_order(stepvalues: Iterable[int]) -> list[int]:
-    """The steps at which Caffe drops the rate: in the order listed, and at most once in each."""
-    return list(itertools.accumulate(stepvalues, lambda last, value: max(value, last + 1)))
 
 
 def describe_rate_jump(before: SolverSpec, after: SolverSpec, step: int) -> str | None:

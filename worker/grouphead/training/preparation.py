@@ -18,6 +18,7 @@ from grouphead.layers.registry import as_meant, create_layers
 from grouphead.runtime.input.sources import NetData, blobs_with_gaps, infer_with_data
 from grouphead.spec.job import JobSpec
 from grouphead.spec.net import LayerSpec, NetSpec, Phase
+from grouphead.training.caffe_notes import note_differences
 from grouphead.training.data_fit import explaining_layout, move_masks
 from grouphead.training.dependence import note_dependence_on_workers
 
@@ -119,6 +120,7 @@ def preflight(job: JobSpec) -> None:
         if job.weights and phase == Phase.TRAIN and is_complete:
             report.require_a_match(job.origin.locate("weights"))
     note_dependence_on_workers(job, graphs)
+    note_differences(job, graphs)
 
 
 def _check_layers_alone(specs: Sequence[LayerSpec]) -> None:

@@ -95,7 +95,7 @@ class Replica:
     def on_host_later(self, buffer: Array, borrow: bool) -> Callable[[], HostArray]:
         """A flat buffer as it is now. With `borrow` a CPU gives the buffer itself, and no copy."""
         with self.net.parameters.on_device(writes=False):
-            if borrow and not (self.backend.device.is_gpu or self.net.parameters.borrows):
+            if borrow and not (self.backend.device.is_gpu or self.net.parameters.moved()):
                 return lambda: np.asarray(buffer)
             return self.backend.download_later(buffer)
 
