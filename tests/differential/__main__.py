@@ -47,9 +47,12 @@ def compare(arguments, caffe, device):
             if counts["refused"] > 20 + counts["agree"] + counts["differ"]:
                 sys.exit(f"Caffe fails on most programs: {expected[1]}")
             continue
+        found = fault(program, expected)
+        if found and comparison.difference(expected, caffe(program | {"nudged": True})):
+            counts["unstable"] += 1
+            continue
         if arguments.record:
             recorded += [json.dumps(program), interpreter.encode(*expected)]
-        found = fault(program, expected)
         counts["differ" if found else "agree"] += 1
         if found and counts["differ"] <= arguments.shrink:
             program = comparison.shrink(program, fault)
@@ -74,7 +77,8 @@ def main():
         counts = compare(arguments, caffe, "cuda:1" if is_emulated else arguments.device)
     print(
         f"{counts['agree']} of {arguments.programs} programs agree on {arguments.device}; "
-        f"Caffe itself failed on {counts['refused']} more"
+        f"Caffe itself failed on {counts['refused']} more, and magnified its own rounding on "
+        f"{counts['unstable']}"
     )
     return int(counts["differ"] > 0)
 

@@ -8,6 +8,9 @@ from interpreter import Script, is_split, noise, prototxt
 LARGEST = 1e3
 """See `limits.DIVERGENCE`."""
 
+NUDGE = 3e-7
+"""A few steps of float32. See `limits.MAGNIFIED_ROUNDING`."""
+
 
 class SolverScript(Script):
     """`net` is the solver's, so all of `Script`'s calls work on that."""
@@ -29,6 +32,12 @@ class SolverScript(Script):
             self.look(net, f"test net {index} ")
         if self.other is not None:
             self.look(self.other, "other net ")
+
+    def fill_weights(self, net):
+        super().fill_weights(net)
+        for name, blobs in net.params.items() if self.program.get("nudged") else ():
+            for blob in blobs:
+                blob.data[...] *= 1 + NUDGE * noise(blob.data.shape, name, "nudge")
 
     def write_data(self):
         import h5py
