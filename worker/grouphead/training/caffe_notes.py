@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Mapping
 
 from grouphead.compiler.graph import Graph, Node
+from grouphead.layers.normalization import BatchNorm
 from grouphead.spec.job import JobSpec
 from grouphead.spec.net import Phase
 
@@ -37,7 +38,7 @@ def note_differences(job: JobSpec, graphs: Mapping[tuple[Phase, int], Graph | No
 
 
 def _has_statistics(node: Node) -> bool:
-    return node.layer.retention(node.phase) is not None
+    return isinstance(node.layer, BatchNorm)
 
 
 def _moves_statistics(node: Node) -> bool:
