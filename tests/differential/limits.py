@@ -25,8 +25,8 @@ HINGE_LOSS = """Caffe's HingeLoss keeps working values in its bottom's diff, so 
 DIVERGENCE = """Grouphead stops at a NaN, and large values magnify rounding. So a solver's program
 counts only if all that Caffe shows stays below 1,000. Its `delta` is too large to magnify any."""
 
-MAGNIFIED_ROUNDING = """Steps can magnify rounding errors. A solver's program that differs does not count
-if Caffe also differs from itself on it, once its first weights are nudged in their last bits."""
+MAGNIFIED_ROUNDING = """Steps can magnify rounding errors. A solver's program that differs does not
+count if Caffe also differs from itself, once its first weights are nudged in their last bits."""
 
 TEST_NETS_SHARE_AT_ONCE = """Caffe's test nets have weights of their own until the first test, so
 the script makes them share from the start."""
