@@ -77,16 +77,22 @@ def weighted_top_grows(program):
     )
 
 
-def lrn_top_changes(program):
-    """Caffe's LRN reads its top in backward, whatever has become of it. oneDNN's does not."""
-    tops = {each["top"][0] for each in _layers(program, "LRN")}
-    changed = {given.get("blob") for _, given in program["calls"] if given.get("part") == "data"}
-    for layer in program["net"]["layer"]:
-        bottoms = set(layer.get("bottom", ()))
-        if layer["type"] in ("Concat", "Flatten", "Reshape", "Slice", "Split") and bottoms & tops:
-            tops.update(layer["top"])
-        changed |= bottoms if "SpoilsBottom" in repr(layer) else bottoms & set(layer["top"])
-    return bool(tops & changed)
+def lrn_blobs_change(program):
+    """If an LRN's blobs change before backward, oneDNN goes by the bottom alone. Caffe does not."""
+    layers = program["net"]["layer"]
+    views = _layers(program, "Concat", "Flatten", "Reshape", "Slice", "Split")
+    edited = {given.get("blob") for _, given in program["calls"] if given.get("part") == "data"}
+    for lrn in _layers(program, "LRN"):
+        shared, changed = {*lrn["bottom"], *lrn["top"]}, set(edited)
+        for view in views * len(views):
+            if shared.intersection(own := view["bottom"] + view["top"]):
+                shared.update(own)
+        for layer in layers[layers.index(lrn) :]:
+            bottoms = set(layer.get("bottom", ()))
+            changed |= bottoms if "SpoilsBottom" in repr(layer) else bottoms & set(layer["top"])
+        if shared & changed:
+            return True
+    return False
 
 
 def shared_parameter_grows(program):
@@ -173,7 +179,7 @@ AVOIDED = [
     scale_leaves_scratch,
     flatten_of_a_view,
     weighted_top_grows,
-    lrn_top_changes,
+    lrn_blobs_change,
     shared_parameter_grows,
     too_few_labels,
     job_meets_a_quirk,
