@@ -119,6 +119,15 @@ def test_a_gradient_through_a_hidden_state_is_noted(reader, is_noted, tmp_path, 
     assert ("hidden states" in caplog.text) == is_noted
 
 
+def test_steps_past_the_end_of_poly_are_noted_once(tmp_path, caplog):
+    solver = caffe.get_solver(str(write_project(tmp_path, lr_policy='"poly"', power=1, max_iter=2)))
+    counts = []
+    for steps in 3, 1, 2:
+        solver.step(steps)
+        counts.append(caplog.text.count("ends at max_iter 2"))
+    assert counts == [0, 1, 1]
+
+
 def test_layers_of_one_name_each_take_their_own_weights_from_caffes_file(tmp_path, caplog):
     net = net_of(tmp_path, _INPUT + product("fc", "x", "y") + product("fc", "y", "z"))
     assert 'called "fc#1" here' in caplog.text

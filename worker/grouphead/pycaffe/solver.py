@@ -141,9 +141,18 @@ class Solver:
         return self._stepper.rate
 
     def step(self, iters: int) -> None:
+        self._note_end_of_schedule(iters)
         self._stepper.replica.recent_losses.clear()
         with self._team.stepping(f"step({iters})", self.lr):
             self._solver.step(iters)
+
+    def _note_end_of_schedule(self, iters: int) -> None:
+        spec = self._stepper.replica.job.solver
+        if spec.lr_policy == "poly" and self.iter <= spec.max_iter + 1 < self.iter + iters:
+            logging.getLogger("grouphead").warning(
+                f'lr_policy "poly" ends at max_iter {spec.max_iter}, so later steps have a '
+                "learning rate of 0, where Caffe's is meaningless; raise max_iter"
+            )
 
     def solve(self, resume_file: StrPath | None = None) -> None:
         if resume_file is not None:
