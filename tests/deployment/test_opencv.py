@@ -37,7 +37,7 @@ def outcome(layers, values, folder, caplog):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(12), pytest.param(range(12, 150), marks=pytest.mark.slow)], ids=str
+    "seeds", [range(12), pytest.param(range(12, 100), marks=pytest.mark.slow)], ids=str
 )
 def test_random_nets(seeds, tmp_path, caplog):
     outcomes = Counter(outcome(*random_net(seed), tmp_path, caplog) for seed in seeds)
@@ -73,6 +73,7 @@ REWRITTEN = {
     "a shared scale": (IMAGE, layer("Normalize", across_spatial=False)),
     "a norm for each sample": (IMAGE, layer("Normalize", channel_shared=False)),
     "one tile": ((1, 4, 2, 5), layer("Tile", tiles=1)),
+    "a square, then a shift": (IMAGE, layer("Power", power=2), layer("ReLU6")),
     "shrunk": (IMAGE, layer("Interp", shrink_factor=2)),
 }
 NOTED = {

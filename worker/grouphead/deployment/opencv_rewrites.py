@@ -131,12 +131,13 @@ def _renamed_before(layers: list[CaffeLayer], new: str) -> CaffeLayer:
 
 def _folds_wrongly(first: CaffeLayer, second: CaffeLayer) -> bool:
     is_grouped = first.type == "Deconvolution" and first.settings.group > 1
-    if is_grouped or first.type == "MVN":
+    is_curved = first.type == "Power" and first.options.get("power", 1) != 1
+    if is_grouped or is_curved or first.type == "MVN":
         return second.type in _AFFINE
     if second.type in ("BatchNorm", "PReLU"):
         # It applies these as it makes the first's result, and may then mistake the channels.
         if first.type == "InnerProduct":
-            return first.options.get("axis", 1) != 1
+            return bool(first.options.get("axis", 1) != 1)
         return first.type == "Eltwise" and len(second.bottom_shape) < 4
     if first.type in _FOLDING and second.type == "Scale" and second.weights:
         return bool(second.options.get("axis", 1) != 1 or second.weights[0].ndim != 1)

@@ -41,7 +41,7 @@ def open_database(
 @contextmanager
 def create_database(path: Path, backend: str) -> Iterator[Put]:
     """Gives a function that stores a key's value. The database appears only once it is whole."""
-    writer_class = {"lmdb": _LmdbWriter, "leveldb": _LevelWriter}[backend]
+    writer_class = _WRITERS[backend]
     error_class = writer_class.error_class(path)
     partial = path.parent / f".{secrets.token_hex(8)}.partial"
     batch: list[tuple[bytes, bytes]] = []
@@ -137,3 +137,9 @@ class _LevelWriter:
 
     def close(self) -> None:
         self._database.close()
+
+
+_WRITERS: Mapping[str, type[_LmdbWriter | _LevelWriter]] = {
+    "lmdb": _LmdbWriter,
+    "leveldb": _LevelWriter,
+}
