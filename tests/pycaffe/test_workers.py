@@ -66,6 +66,8 @@ START = """
 import json, os, sys
 import numpy as np
 import caffe, layers
+import PIL, google.protobuf
+PIL.Image, google.protobuf.text_format  # Loaded by Caffe, as Faster R-CNN expects.
 caffe.set_mode_gpu()
 caffe.set_device(5)
 np.random.seed(3)
@@ -172,7 +174,7 @@ def check_whole(done, workers):
     assert iter_size == 2 * workers
     assert len({Path(f"seen-{rank}").read_text() for rank in range(workers)}) == 1
     assert [path.name for path in Path().glob("only-*")] == ["only-0.caffemodel"]
-    assert "note:" not in done.stderr
+    assert [line[:1] for line in done.stderr.splitlines()[1:] if line[:1] != "I"] == []
     assert not left_running()
 
 
@@ -253,6 +255,7 @@ def test_each_stage_may_train_in_a_child_process():
     ("fault", "message"),
     [
         ("1 / 0", "ZeroDivisionError"),
+        ("solver.add_callback(lambda: weights().fill(1), int)", "differs between workers 0 and 1"),
         ("sys.exit()", "but worker 1 exited with status 0"),
         ("solver.step(3)", "but worker 1 calls step(3)"),
         ("layers.Pass.action = lambda *_: os._exit(0)", "status 0 in the middle of a solver's"),
@@ -305,7 +308,7 @@ def test_ctrl_c_ends_the_step_and_reaches_the_script():
     assert int(done.stdout) >= 2
 
 
-@pytest.mark.parametrize("flags", [(), ("--workers", "2")])
+@pytest.mark.parametrize("flags", [(), pytest.param(("--workers", "2"), marks=pytest.mark.slow)])
 def test_a_script_is_run_as_python_runs_it(flags):
     Path("tools").mkdir()
     Path("tools/show.py").write_text(
@@ -358,9 +361,10 @@ def test_a_script_connects_its_own_processes_with_nccl(two_gpus):
     """
     if two_gpus.gpus == "0,0":
         pytest.skip("NCCL takes a card for each of a script's processes")
-    write(script, ROWS.replace('"Rows"', '"ByRank"'), "snapshot: 4", start="")
+    write(script, ROWS.replace('"Rows"', '"ByRank"'), "snapshot: 4 display: 4", start="")
     done = run_grouphead("python", "script.py", two_gpus.gpus, env=two_gpus.env)
     assert "Traceback" not in done.stderr
+    assert done.stderr.count("Iteration 0, lr") == 1
     expected = OneCaffe(2, in_order()).step(4)
     assert saved("solver_iter_4.caffemodel") == pytest.approx(expected, abs=1e-5)
 

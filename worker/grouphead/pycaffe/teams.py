@@ -26,11 +26,13 @@ from grouphead.spec.files import StrPath
 from grouphead.spec.job import JobSpec
 from grouphead.training.hooks import Hook, StopTraining
 from grouphead.training.loop import Loop
-from grouphead.training.replica import Replica
+from grouphead.training.replica import Replica, check_replicas
 from grouphead.training.results import Signal
 from grouphead.user_code.loading import is_users_file
 
 _log = logging.getLogger("grouphead")
+
+_CHECK_STEPS = 1000
 
 _SHARED_ELEMENTS = 1024
 """A larger output is a feature map, and not a score by which a script would choose its path."""
@@ -101,6 +103,10 @@ class _Link:
     def close(self) -> None:
         pass
 
+    def in_rank_order(self) -> Communicator:
+        """For collectives that name a worker, since `rank` is only its place among the shards."""
+        return self._use()
+
     def _use(self) -> Communicator:
         assert self.shared is not None
         if isinstance(self.shared, NcclCommunicator):
@@ -142,6 +148,7 @@ class _Ranks(_Linked):
         self._group, self._size = group, group.place.size
         self.repeats, self._name = self._size, ""
         self._revisions: list[int] = []
+        self._next_check = 1
         self._is_interrupted = False
         self._noted: set[str] = set()
 
@@ -169,6 +176,7 @@ class _Ranks(_Linked):
                     "same work; use a data layer, or choose samples by caffe.solver_rank()"
                 )
             yield
+            self._check_now_and_then()
             self._revisions = self._weights_revisions()
 
     @contextmanager
@@ -238,6 +246,13 @@ class _Ranks(_Linked):
         finally:
             signal.signal(signal.SIGINT, usual)
 
+    def _check_now_and_then(self) -> None:
+        """A layer or a callback that writes to the weights may make the ranks drift apart."""
+        if self._replica.step >= self._next_check:
+            self._next_check = self._replica.step + min(self._replica.step, _CHECK_STEPS)
+            with self._buffers() as link:
+                check_replicas(self._replica, link.in_rank_order())
+
     def _weights_revisions(self) -> list[int]:
         with Access(self._replica.backend)():
             return [slot.data.revision() for slot in self._replica.net.parameters.slots.values()]
@@ -294,6 +309,8 @@ class Processes(_Linked):
         self.rank, self.size = defaults.solver_rank(), defaults.solver_count()
         if self.rank >= self.size:
             raise InputError(f"the solver's rank is {self.rank}, but there are only {self.size}")
+        if self.rank:
+            _log.setLevel(max(_log.level, logging.WARNING))
 
     def load(self, filename: StrPath) -> JobSpec:
         return load_caffe_solver(filename).on_devices(self.size)

@@ -80,6 +80,8 @@ class ScriptRendezvous:
                 self, backend, place.rank, place.size, built, self._on_break
             )
             self._joined_in = os.getpid()
+            for name in ("PMI_FD", "PMI_RANK", "PMI_SIZE"):
+                os.environ.pop(name, None)
         elif self._joined_in == os.getpid():
             self._compare(parameter_hash, "")
         else:
