@@ -256,23 +256,6 @@ def _detection_output(layer: CaffeLayer) -> Layers:
     yield layer.but(**options, nms_param=nms, keep_top_k=most, save_output_param=None)
 
 
-def _normalize(layer: CaffeLayer) -> Layers:
-    """OpenCV cannot read a shared scale, and has none for each channel with `across_spatial`."""
-    sample = layer.bottom_shape[1:]
-    scales = np.broadcast_to(layer.weights[0], sample[:1])
-    options = {"across_spatial": False, "channel_shared": False, "eps": layer.settings.eps}
-    if not layer.settings.across_spatial:
-        yield replace(layer, weights=[scales], options=options)
-        return
-    flat, middle, restored = _chain(
-        layer,
-        ("Reshape", {"shape": [0, -1, 1, 1]}),
-        ("Normalize", options),
-        ("Reshape", {"shape": [0, *sample]}),
-    )
-    yield from (flat, replace(middle, weights=[scales.repeat(math.prod(sample[1:]))]), restored)
-
-
 REWRITES: Mapping[str, Callable[[CaffeLayer], Layers]] = {
     **dict.fromkeys(("Convolution", "ConvolutionDepthwise", "Deconvolution"), _convolution),
     **dict.fromkeys(("NVCaffeBatchNorm", "PSPNetBN", "SegNetBN"), _fork_batch_norm),
@@ -286,7 +269,6 @@ REWRITES: Mapping[str, Callable[[CaffeLayer], Layers]] = {
     "InnerProduct": _inner_product,
     "LRN": _lrn,
     "Log": _log,
-    "Normalize": _normalize,
     "PReLU": _prelu,
     "Permute": _permute,
     "Pooling": _pooling,
