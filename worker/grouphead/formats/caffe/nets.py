@@ -226,9 +226,10 @@ def _layer(parsed: Parsed) -> LayerSpec:
         raise InputError('it has no type; add "type: ..."', origin.locate(), layer=message.name)
     fields = plain_fields(message)
     if message.blobs:
+        pairs = zip_longest(fields.get("param", ()), fields["blobs"], fillvalue=dict[str, Any]())
         fields["param"] = [
             param | {"values": blob.get("double_data") or blob.get("data", ())} if blob else param
-            for param, blob in zip_longest(fields.get("param", ()), fields["blobs"], fillvalue={})
+            for param, blob in pairs
         ]
     settings = {key: value for key, value in fields.items() if key in LAYER_KEYS}
     parts = {key: part for key, part in origin.parts.items() if key in LAYER_KEYS}
