@@ -11,9 +11,11 @@ import pytest
 from google.protobuf import text_format
 from PIL import Image
 
+import grouphead
 from grouphead.data.sources.databases import create_database
 from grouphead.formats.caffe import messages
 from grouphead.formats.mean_files import read_mean
+from grouphead.tools.features import extract_features
 from grouphead_service.cli.main import main
 from tests.data.files import datum, write_lmdb
 
@@ -212,3 +214,11 @@ def test_the_text_upgrades_say_what_caffes_say(caffe):
     assert Path("out").read_text() == 'base_lr: 0.001\nnet: "n"\ntype: "Adam"\n'
     said = caffe("upgrade_net_proto_binary", "old.prototxt", "x", code=2)
     assert "use upgrade_net_proto_text" in said
+
+
+@pytest.mark.slow
+def test_features_are_the_same_on_a_gpu(caffe, cuda_device):
+    caffe(*CONVERT)
+    net = grouphead.Net("old.prototxt", "old.caffemodel", device=cuda_device, phase="test")
+    list(extract_features(net, ["fc"], ["out"], 2, "lmdb"))
+    assert digest("out") == RECORDED["extract_features old.caffemodel old.prototxt fc out 2 lmdb"]

@@ -10,7 +10,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from grouphead.data.sources.leveldb import LevelDatabase, import_plyvel, is_leveldb
+from grouphead.data.sources.leveldb import LevelDatabase, describe_error, import_plyvel, is_leveldb
 from grouphead.data.sources.lmdb_pages import Database, open_lmdb
 from grouphead.errors import InputError, Location
 from grouphead.formats.atomic import sync_folder
@@ -52,7 +52,7 @@ def create_database(path: Path, backend: str) -> Iterator[Put]:
         try:
             yield
         except (OSError, error_class) as error:
-            cause = getattr(error, "strerror", None) or error
+            cause = getattr(error, "strerror", None) or describe_error(error)
             raise InputError(f'cannot write "{path}": {cause}; choose another place') from None
 
     def put(key: bytes, value: bytes) -> None:

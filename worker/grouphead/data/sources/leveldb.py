@@ -80,7 +80,7 @@ class LevelDatabase:
         try:
             value = self._database.get(key, verify_checksums=True)
         except self._plyvel.Error as error:
-            raise DamagedError(_cause(error)) from None
+            raise DamagedError(describe_error(error)) from None
         if value is None:
             raise DamagedError("its key has gone")
         return key, value
@@ -119,14 +119,14 @@ class LevelDatabase:
             yield
         except (OSError, self._plyvel.IOError) as error:
             raise InputError(
-                f'cannot open "{self._path}": {_cause(error)}; check that all its files can be '
-                f'read, and that the temporary folder "{tempfile.gettempdir()}" has room',
+                f'cannot open "{self._path}": {describe_error(error)}; check that all its files '
+                f'can be read, and that the temporary folder "{tempfile.gettempdir()}" has room',
                 self._where,
             ) from None
         except self._plyvel.Error as error:
             raise InputError(
-                f'"{self._path}" is truncated or damaged, or is not a LevelDB: {_cause(error)}; '
-                "write or copy it again",
+                f'"{self._path}" is truncated or damaged, or is not a LevelDB: '
+                f"{describe_error(error)}; write or copy it again",
                 self._where,
             ) from None
 
@@ -143,7 +143,8 @@ class _View:
         lock = os.open(self.folder, os.O_RDONLY)
         self.remove = weakref.finalize(self, _remove, self.folder, lock, os.getpid())
         fcntl.flock(lock, fcntl.LOCK_SH)
-        for file in original.iterdir():
+        # Of two tables with one number, the .ldb is the one that counts, and it sorts first.
+        for file in sorted(original.iterdir()):
             if file.name == "CURRENT" or file.name.startswith("MANIFEST-"):
                 shutil.copyfile(file, self.folder / file.name)
             elif file.suffix == ".log":
@@ -178,6 +179,7 @@ def _remove_abandoned_views() -> None:
                 os.close(lock)
 
 
-def _cause(error: Exception) -> str:
-    (cause, *_) = error.args
+def describe_error(error: Exception) -> str:
+    """plyvel's messages are bytes."""
+    cause = next(iter(error.args), None)
     return cause.decode(errors="replace") if isinstance(cause, bytes) else str(error)
