@@ -140,6 +140,23 @@ def job_meets_a_quirk(program):
     return False
 
 
+def job_drops_a_stray_gradient(program):
+    """Caffe uses what a spare top's diff still holds, and what a loss of weight 0 has written."""
+    if all(name != "job" for name, _ in program["calls"]):
+        return False
+    return any(
+        (len(each["top"]) > 1 and each["top"][:1] == each["bottom"][:1])
+        or (program["net"]["force_backward"] and each.get("loss_weight") == [0])
+        for each in _layers(program, "Python")
+    )
+
+
+def sign_of_rounding(program):
+    """What MVN leaves of a constant is rounding alone, and a later layer may take its sign."""
+    constants = [each["top"] for each in _layers(program, "DummyData")]
+    return any(each["bottom"] in constants for each in _layers(program, "MVN"))
+
+
 def job_is_refused_or_noted(program):
     """A job needs a loss, and `training/caffe_notes.py` has the nets that it trains otherwise."""
     if "solver" not in program or all(name != "job" for name, _ in program["calls"]):
@@ -184,6 +201,8 @@ AVOIDED = [
     too_few_labels,
     job_meets_a_quirk,
     job_is_refused_or_noted,
+    job_drops_a_stray_gradient,
+    sign_of_rounding,
 ]
 
 

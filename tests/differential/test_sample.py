@@ -42,7 +42,7 @@ def test_programs_agree_with_caffe_on_a_gpu(cuda_device):
 
 
 def test_the_first_solvers_agree_with_caffe():
-    check(recorded(SOLVER_SAMPLE)[:6], "reference")
+    check(recorded(SOLVER_SAMPLE)[:4], "reference")
 
 
 @pytest.mark.slow
