@@ -34,6 +34,11 @@ def _with_holes(rng, shape):
     return bias
 
 
+def _low_with_holes(rng, shape):
+    """So low that float32 cannot hold one over a row's sum of powers. It is exact in bfloat16."""
+    return np.round(_with_holes(rng, shape)) - 120
+
+
 def attention_case(
     name, sizes, lie=_apart, bias=None, learns=False, dtype=Dtype.FLOAT32, **options
 ):
@@ -85,5 +90,17 @@ def bfloat16_attention_cases():
     yield case("fused-packed-causal", (2, 3, 37, 37, 16, 16), packed, causal=True)
     yield case("fused-key-padding", (3, 2, 7, 18, 8, 24), bias=(3, 1, 1, 18))
     yield case("fused-dropout", (2, 2, 9, 16, 8, 8), causal=True, dropout_ratio=0.25, joined=True)
+    low = case("fused-low-scores", (2, 1, 5, 64, 8, 8), bias=(2, 1, 1, 64))
+    yield replace(low, given={low.ops[0].bias: _low_with_holes})
+    yield case("fused-causal-with-more-keys", (1, 2, 70, 131, 8, 8), causal=True)
+    yield case("fused-causal-with-more-queries", (1, 2, 131, 70, 8, 8), causal=True)
+    yield case(
+        "fused-all-at-once",
+        (2, 1, 133, 133, 8, 8),
+        packed,
+        bias=(2, 1, 1, 133),
+        causal=True,
+        dropout_ratio=0.25,
+    )
     yield case("odd-width", (2, 2, 9, 11, 12, 12), causal=True, dropout_ratio=0.25)
     yield case("learned-bias", (2, 2, 6, 8, 8, 8), bias=(1, 2, 6, 8), learns=True)

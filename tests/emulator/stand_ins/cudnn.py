@@ -6,6 +6,7 @@ are deselected. Each writes all over its workspace. Tests may put others in `_EN
 has the runtimes of both CUDA 12 and 13, so a graph must be told the card's architecture.
 """
 
+import ctypes
 import itertools
 from enum import Enum
 from typing import NamedTuple
@@ -17,7 +18,7 @@ from tests.emulator.machine import MisuseError, machine
 
 __version__ = "1.23.0"
 
-data_type = Enum("data_type", "FLOAT BFLOAT16")
+data_type = Enum("data_type", "FLOAT BFLOAT16 INT32")
 heur_mode = Enum("heur_mode", "A FALLBACK")
 numerical_note = Enum(
     "numerical_note",
@@ -89,7 +90,7 @@ def _queue_of(handle):
 class tensor:
     def __init__(self):
         self._dim = self._stride = self._uid = self._type = None
-        self._is_virtual = True
+        self._is_virtual, self._is_by_value = True, False
 
     def set_output(self, output, /):
         self._is_virtual = not output
@@ -121,8 +122,10 @@ class pygraph:
         self._bias, self._relu = (), False
         self._deselected, self._built = set(), set()
 
-    def tensor(self, dim, stride, data_type=None):
-        return tensor().set_output(True).set_dim(dim).set_stride(stride).set_data_type(data_type)
+    def tensor(self, dim, stride, data_type=None, *, is_pass_by_value=False):
+        made = tensor().set_output(True).set_dim(dim).set_stride(stride).set_data_type(data_type)
+        made._is_by_value = is_pass_by_value
+        return made
 
     def sdpa(
         self,
@@ -152,6 +155,9 @@ class pygraph:
         *,
         attn_scale=None,
         bias=None,
+        use_padding_mask=False,
+        seq_len_q=None,
+        seq_len_kv=None,
         use_causal_mask=False,
         dropout=None,
         use_deterministic_algorithm=False,
@@ -159,6 +165,9 @@ class pygraph:
         if len(dropout or "abc") != 3:
             raise MisuseError("the stand-in takes dropout as a mask, a scale and its inverse")
         given = {"q": q, "k": k, "v": v, "o": o, "do": dO, "stats": stats, "bias": bias}
+        if not use_padding_mask == bool(seq_len_q) == bool(seq_len_kv):
+            raise MisuseError("a padding mask and the two lengths go together")
+        given |= {"seq_len_q": seq_len_q, "seq_len_kv": seq_len_kv}
         return self._attend(attention.backward, given, dropout, attn_scale, use_causal_mask, 3)
 
     def conv_fprop(self, image, weight, padding, stride, dilation):
@@ -240,14 +249,12 @@ class pygraph:
     def execute_plan_at_index(self, tensor_to_device_buffer, workspace, index, handle):
         engine, queue, tensors = self._engine(index), _queue_of(handle), self._tensors + self._bias
         addresses = [tensor_to_device_buffer[each._uid] for each in tensors]
-        if any(type(address) is not int or address % 16 for address in (*addresses, workspace)):
+        on_device = [x for x, each in zip(addresses, tensors, strict=True) if not each._is_by_value]
+        if any(type(address) is not int or address % 16 for address in (*on_device, workspace)):
             raise MisuseError("cuDNN needs addresses as ints, on 16-byte boundaries")
         if not engine.runs:
             raise RuntimeError("CUDNN_STATUS_EXECUTION_FAILED")
-        arrays = [
-            memory.floats(address, each._dim, "a cuDNN tensor", each._stride, self._dtype(each))
-            for address, each in zip(addresses, tensors, strict=True)
-        ]
+        arrays = list(map(self._array, addresses, tensors))
         words = self._workspace_bytes(engine) // 4
         scratch = memory.floats(workspace, [max(words, 1)], "cuDNN's workspace")[:words]
 
@@ -276,6 +283,8 @@ class pygraph:
         return np.maximum(result + bias, 0) if self._relu else result + bias
 
     def _attend(self, compute, given, dropout, scale, causal, count):
+        if dropout and not all(each._is_by_value for each in dropout[1:]):
+            raise MisuseError("NVIDIA only ever passes dropout's scales by value")
         given |= zip(("mask", "scale", "scale_inv"), dropout or (), strict=False)
         given = {name: each for name, each in given.items() if each}
         results = [tensor() for _ in range(count)]
@@ -290,8 +299,13 @@ class pygraph:
         self._attention, self._tensors = run, (*given.values(), *results)
         return results
 
-    def _dtype(self, tensor):
-        return np.uint16 if (tensor._type or self._type) is data_type.BFLOAT16 else np.float32
+    def _array(self, address, tensor):
+        """A scalar that is passed by value is read at the call, and a captured graph keeps that."""
+        if tensor._is_by_value:
+            return np.array(ctypes.c_float.from_address(address).value, np.float32)
+        types = {data_type.BFLOAT16: np.uint16, data_type.INT32: np.int32}
+        dtype = types.get(tensor._type or self._type, np.float32)
+        return memory.floats(address, tensor._dim, "a cuDNN tensor", tensor._stride, dtype)
 
     def _allows(self, engine):
         is_exact = numerical_note.TENSOR_CORE in self._deselected

@@ -46,6 +46,14 @@ def test_the_server_loads_no_library_that_a_worker_must_set_up_first():
     ] == []
 
 
+def test_the_server_leaves_the_gpu_alone_where_its_libraries_are_installed(two_gpus):
+    source = "import grouphead.process.preloaded, sys; print(*sys.modules)"
+    environment = commands.environment(two_gpus.env)
+    loaded = subprocess.check_output([sys.executable, "-c", source], env=environment, text=True)
+    assert "grouphead.runs.trainer" in loaded.split()
+    assert not {"cupy", "cudnn", "cuda", "pynvml", "torch"}.intersection(loaded.split())
+
+
 def run(server, log, *, killed=False, **variables):
     """The command is what runs if the server is not used."""
 

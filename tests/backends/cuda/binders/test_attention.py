@@ -29,6 +29,17 @@ def test_cudnn_gets_all_that_it_can_do(cuda_device, name):
     assert len(fused_passes(backend)) == expected
 
 
+@pytest.mark.parametrize("name", ["fused-dropout", "fused-key-padding", "odd-width"])
+def test_a_captured_graph_keeps_its_scalars_lengths_and_tables(cuda_device, name):
+    backend = open_backend(cuda_device)
+    trial = Trial(backend, CASES[name])
+    replay = backend.combine(trial._launches)
+    trial._launches = [replay]
+    for seed in range(4):
+        trial.check(seed)
+    assert replay._graph is not None
+
+
 def test_products_take_over_where_cudnn_has_no_plan(emulator, monkeypatch):
     monkeypatch.setattr("cudnn._ENGINES", ())
     backend = open_backend("cuda")
@@ -60,3 +71,15 @@ def test_the_scores_that_products_need_count_as_workspace_once(emulator):
     ops = [op for _ in range(3) for op in attention_case("block", sizes).ops]
     with backend.activate():
         assert backend.workspace_bytes(ops) == 2 * 4 * (2 * 4 * 128 * 128)
+
+
+def test_forward_and_backward_hold_no_more_than_was_counted(emulator):
+    backend, case = open_backend("cuda"), attention_case("block", (1, 1, 256, 256, 8, 8))
+    with backend.activate():
+        memory = {storage: backend.allocate(storage.size) for storage in case.storages}
+        assert backend._gpu.cublas
+        pool = backend.xp.get_default_memory_pool()
+        before = pool.used_bytes()
+        launches = [place(memory) for place in [*map(backend.prepare, case.ops)]]
+        assert len(launches) == 2
+        assert pool.used_bytes() - before <= backend.workspace_bytes(case.ops)

@@ -23,8 +23,16 @@ def problems_of(cases, deterministic=False):
 
 def test_every_conformance_case_is_planned():
     problems = problems_of(bfloat16_attention_cases())
-    assert len(problems) == 7
+    assert len(problems) == 15
     assert None not in plan_attention(problems)
+
+
+def test_what_it_cannot_do_is_refused_and_is_no_error():
+    narrow = {"dtype": Dtype.BFLOAT16}
+    wide = attention_case("wide", (2, 2, 16, 16, 1024, 1024), **narrow)
+    single = attention_case("single", (2, 2, 1, 1, 8, 8), **narrow)
+    _, wide_backward, _, single_backward = plan_attention(problems_of([wide, single]))
+    assert wide_backward is single_backward is None
 
 
 def test_real_nets_are_planned_with_a_workspace_far_smaller_than_their_scores():

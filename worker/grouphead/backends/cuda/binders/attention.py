@@ -6,11 +6,11 @@ drawn again in backward: cuDNN's would tie a sample's numbers to its place in th
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from grouphead.backends.base import Buffers, Launch, Placer, Staged, aligned, in_order
+from grouphead.backends.base import Array, Buffers, Launch, Placer, Staged, aligned, in_order
 from grouphead.backends.cuda.binders.dense import bind_matmul, bind_uniform
 from grouphead.backends.cuda.binders.elementwise import bind_map
 from grouphead.backends.cuda.cudnn.attention import AttentionProblem, Operand
@@ -18,12 +18,19 @@ from grouphead.backends.cuda.cudnn.plans import POINTER_ALIGNMENT, ExecutionPlan
 from grouphead.backends.cuda.gpu import Gpu, locate, memory_of
 from grouphead.backends.cuda.launching import Kernel, ThreadTeams, c_type, element_count, structure
 from grouphead.ir import ops
-from grouphead.ir.expressions import Constant, equal, maximum, where
+from grouphead.ir.expressions import equal, maximum, where
 from grouphead.ir.tensors import Dtype, Storage, Tensor
-from grouphead.ir.views import expanded, packed_strides, transposed
+from grouphead.ir.views import expanded, transposed
 
 _VECTOR = POINTER_ALIGNMENT // 2
 """cuDNN moves this many bfloat16 at once, so each of its rows must start at a multiple."""
+
+_TILE = 128
+"""Unless told the lengths, cuDNN's backward pass may score the rest of a last tile as 0.
+
+That gives NaN wherever a row's scores are all below about -89. Up to cuDNN 9.15 the Frontend tells
+it by itself, but by a copy from host memory that is gone when a captured graph runs.
+"""
 
 _MOST_STORED_SCORES = 1 << 26
 """Products take 12 bytes for each, which is too much to spend only on saving a compilation."""
@@ -38,10 +45,12 @@ comes out nearer the latter has no key, and we zero its row.
 
 @dataclass(frozen=True)
 class _Fused:
-    """A call of cuDNN."""
+    """A call of cuDNN. Its operands are the tensors, the scalars and then the lengths."""
 
     plan: ExecutionPlan
     tensors: Sequence[Tensor]
+    scalars: Sequence[float]
+    lengths: Sequence[int]
 
 
 @dataclass(frozen=True)
@@ -65,9 +74,12 @@ _Step = ops.Map | ops.MatMul | ops.Uniform | _Softmax | _Fused
 def bind_attention(gpu: Gpu, op: ops.AttentionOp) -> Placer:
     steps = _steps(gpu, op)
     temporaries = _temporaries(op, steps)
+    sizes = [each.reals for each in temporaries]
+    # The scratch memory grows before any launch holds it, so forward shares backward's larger one.
+    gpu.scratch(*sizes)
 
     def place(memory: Buffers) -> Launch:
-        buffers = gpu.scratch(*(each.reals for each in temporaries))
+        buffers = gpu.scratch(*sizes)
         placed = memory_of(op, memory) | dict(zip(temporaries, buffers, strict=True))
         return in_order([_bind_step(gpu, op, step, placed) for step in steps])
 
@@ -117,7 +129,16 @@ def _bind_step(gpu: Gpu, op: ops.AttentionOp, step: _Step, memory: Buffers) -> L
         case _Softmax():
             return _bind_softmax(gpu, op, step, memory)
         case _Fused():
-            return gpu.cudnn.bind(step.plan, [locate(each, memory) for each in step.tensors])
+            buffers = [locate(each, memory) for each in step.tensors]
+            buffers += [np.array(each, np.float32) for each in step.scalars]
+            buffers += [_for_each_sample(gpu, op, each) for each in step.lengths]
+            return gpu.cudnn.bind(step.plan, buffers)
+
+
+def _for_each_sample(gpu: Gpu, op: ops.AttentionOp, length: int) -> Array:
+    buffer = gpu.context.empty(op.query.shape[0], np.int32)
+    gpu.transfers.upload(buffer, np.array(length, np.int32))
+    return buffer
 
 
 def _fused(gpu: Gpu, op: ops.AttentionOp) -> list[_Step] | None:
@@ -128,32 +149,42 @@ def _fused(gpu: Gpu, op: ops.AttentionOp) -> list[_Step] | None:
     operands["notes"] = op.notes
     before: list[_Step] = []
     after: list[_Step] = []
+    samples, _, queries, keys = op.scores_shape
     if op.bias:
         # cuDNN broadcasts a bias over samples and heads only.
-        queries, keys = op.scores_shape[2:]
         padded = (*op.bias.shape[:2], queries, keys + -keys % _VECTOR)
         operands["bias"] = Tensor.new("bias", padded, Dtype.BFLOAT16).narrow(3, 0, keys)
         finite = where(equal(op.bias, -math.inf), 2 * _LOWEST_BIAS, maximum(op.bias, _LOWEST_BIAS))
         before.append(ops.Map(operands["bias"], finite))
         has_no_key = op.notes < 1.5 * _LOWEST_BIAS
         if isinstance(op, ops.AttentionBackward):
-            masked = Tensor.new("masked dout", op.dout.shape, Dtype.BFLOAT16)
-            operands["dout"] = replace(masked, strides=packed_strides(op.dout))
-            before.append(ops.Map(operands["dout"], where(has_no_key, 0, op.dout)))
+            # Such a row's weights then come out as 0, and no power in it can overflow.
+            operands["notes"] = Tensor.new("raised notes", op.notes.shape)
+            before.append(ops.Map(operands["notes"], where(has_no_key, 0, op.notes)))
         else:
             after.append(ops.Map(op.out, where(has_no_key, 0, op.out)))
+    scalars: dict[str, float] = {}
     if kept := _kept(op):
         operands["kept"] = Tensor.new("kept, bfloat16", kept.shape, Dtype.BFLOAT16)
         before += [op.draw_kept(kept), ops.Map(operands["kept"], kept)]
         share = 1 - op.dropout_ratio
-        factors = {"gain": 1 / share} | ({"share": share} if "dout" in operands else {})
-        for name, factor in factors.items():
-            operands[name] = Tensor.new(name, (1, 1, 1, 1))
-            before.append(ops.Map(operands[name], Constant(factor)))
-    described = (Operand(k, x.shape, x.strides, x.storage.is_bfloat16) for k, x in operands.items())
-    problem = AttentionProblem(tuple(described), op.scale, op.causal, gpu.numerics.deterministic)
-    plan = gpu.cudnn.attention_plan(problem)
-    return [*before, _Fused(plan, [*operands.values()]), *after] if plan else None
+        scalars = {"gain": 1 / share} | ({"share": share} if "dout" in operands else {})
+    needs_lengths = "dout" in operands and (queries % _TILE or keys % _TILE)
+    lengths = {"queries": queries, "keys": keys} if needs_lengths else {}
+    ones = (1, 1, 1, 1)
+    described = (
+        *(
+            Operand(name, x.shape, x.strides, "BFLOAT16" if x.storage.is_bfloat16 else "FLOAT")
+            for name, x in operands.items()
+        ),
+        *(Operand(name, ones, ones, "FLOAT") for name in scalars),
+        *(Operand(name, (samples, 1, 1, 1), ones, "INT32") for name in lengths),
+    )
+    problem = AttentionProblem(described, op.scale, op.causal, gpu.numerics.deterministic)
+    if not (plan := gpu.cudnn.attention_plan(problem)):
+        return None
+    call = _Fused(plan, [*operands.values()], [*scalars.values()], [*lengths.values()])
+    return [*before, call, *after]
 
 
 def _is_worth_compiling(gpu: Gpu, op: ops.AttentionOp) -> bool:

@@ -1,18 +1,18 @@
 """Fused attention as cuDNN Frontend graphs."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from grouphead.ir.shapes import Shape
 
 
 class Operand(NamedTuple):
-    """A tensor of four axes. Its name is the op's for it, unless it serves dropout."""
+    """A tensor of four axes. Its name is the op's for it, or one that the problem describes."""
 
     name: str
     shape: Shape
     strides: Shape
-    is_bfloat16: bool
+    data_type: Literal["FLOAT", "BFLOAT16", "INT32"]
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,9 @@ class AttentionProblem:
     """One pass of attention in bfloat16.
 
     For dropout it has `kept`, which is 1 or 0 for each weight, and the scalar `gain`. Backward also
-    has `share`, which is one over that.
+    has `share`, which is one over that. The scalars are on the host, as NVIDIA passes them.
+
+    With `queries` and `keys`, which count those of each sample, cuDNN masks all that lies beyond.
     """
 
     operands: tuple[Operand, ...]
@@ -36,10 +38,15 @@ def describe_attention(cudnn: Any, graph: Any, problem: AttentionProblem) -> lis
     results = ("dquery", "dkey", "dvalue") if is_backward else ("out", "notes")
 
     def type_of(operand: Operand) -> Any:
-        return cudnn.data_type.BFLOAT16 if operand.is_bfloat16 else cudnn.data_type.FLOAT
+        return getattr(cudnn.data_type, operand.data_type)
 
     tensors = {
-        name: graph.tensor(list(each.shape), list(each.strides), data_type=type_of(each))
+        name: graph.tensor(
+            list(each.shape),
+            list(each.strides),
+            data_type=type_of(each),
+            is_pass_by_value=name in ("gain", "share"),
+        )
         for name, each in operands.items()
         if name not in results
     }
@@ -53,7 +60,12 @@ def describe_attention(cudnn: Any, graph: Any, problem: AttentionProblem) -> lis
     if is_backward:
         given = (tensors[name] for name in ("query", "key", "value", "out", "dout", "notes"))
         made = graph.sdpa_backward(
-            *given, use_deterministic_algorithm=problem.deterministic, **options
+            *given,
+            use_padding_mask="keys" in tensors,
+            seq_len_q=tensors.get("queries"),
+            seq_len_kv=tensors.get("keys"),
+            use_deterministic_algorithm=problem.deterministic,
+            **options,
         )
     else:
         given = (tensors[name] for name in ("query", "key", "value"))

@@ -155,14 +155,14 @@ class Cudnn:
         return known[problem]
 
     def bind(self, plan: ExecutionPlan, buffers: Sequence[Array]) -> Launch:
-        """The launch overwrites the buffers of the problem's results."""
+        """The launch overwrites the results' buffers. A scalar passed by value is NumPy's."""
         return self._bind(plan, buffers, self.workspace.request(plan))
 
     def _bind(
         self, plan: ExecutionPlan, buffers: Sequence[Array], workspace: Callable[[], Array]
     ) -> Launch:
         def launch() -> None:
-            pointers = {uid: each.data.ptr for uid, each in zip(plan.uids, buffers, strict=True)}
+            pointers = dict(zip(plan.uids, map(_address, buffers), strict=True))
             with self._errors():
                 plan.graph.execute_plan_at_index(
                     pointers, workspace().data.ptr, plan.number, self._handle
@@ -182,6 +182,10 @@ class Cudnn:
             raise DeviceError(
                 f'device "{self._context.name}" {trouble} in cuDNN: {error}'
             ) from error
+
+
+def _address(buffer: Array) -> int:
+    return int(buffer.ctypes.data if isinstance(buffer, np.ndarray) else buffer.data.ptr)
 
 
 def _destroy(cudnn: Any, context: Context, handle: int) -> None:
