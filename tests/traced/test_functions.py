@@ -263,3 +263,12 @@ def test_a_nan_is_the_largest():
     x = [[1, np.nan, 5], [2, 2, 1]]
     np.testing.assert_array_equal(values(lambda xp, x: xp.max(x, axis=1), x), [np.nan, 2])
     assert values(lambda xp, x: xp.argmax(x, axis=1), x).tolist() == [1, 0]
+
+
+def test_zero_and_minus_zero_stay_apart_in_one_kernel(device):
+    def function(xp, x):
+        return 1 / xp.where(x > 0, 0.0, -0.0)
+
+    x = random(128, 256)
+    with np.errstate(divide="ignore"):
+        np.testing.assert_array_equal(values(function, x, device=device), function(np, x))

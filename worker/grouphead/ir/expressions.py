@@ -6,6 +6,7 @@ Expressions share their parts, so whatever walks one must visit each part only o
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -101,9 +102,20 @@ class Constant(Expr):
 
     value: float
 
+    def __eq__(self, other: object) -> bool:
+        """Zero is not minus zero, since equal constants share one argument of a kernel."""
+        if not isinstance(other, Constant):
+            return False
+        ours, theirs = self.value, other.value
+        return ours is theirs or (ours == theirs and (ours != 0 or _sign(ours) == _sign(theirs)))
+
     def __hash__(self) -> int:
         """Here and in a position, a hash of the numbers would pin lengths; see symbols.py."""
         return 0
+
+
+def _sign(number: float) -> float:
+    return computed(math.copysign, 1, number)
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,6 @@ _HUGE = 1e9
 def _is_negative(x: Expr) -> Expr:
     """Minus zero is too."""
     if isinstance(x, ir.Constant):
-        # An expression takes a constant 0 and a constant -0 for one node.
         return ir.Constant(float(math.copysign(1, x.value) < 0))
     return _where(equal(x, 0), 1 / x, x) < 0
 

@@ -21,8 +21,7 @@ from grouphead.compiler.passes.attention_formula import (
 )
 from grouphead.compiler.program import Listing, Program
 from grouphead.ir import ops
-from grouphead.ir.algebra import ZERO
-from grouphead.ir.expressions import Expr, Position, replace_leaves, shape_of
+from grouphead.ir.expressions import Constant, Expr, Position, replace_leaves, shape_of
 from grouphead.ir.frames import extent
 from grouphead.ir.ops.attention import lies_by_rows
 from grouphead.ir.shapes import Shape
@@ -116,7 +115,7 @@ class _Match:
         bias, noise = None, formula.noise
         if isinstance(formula.bias, Tensor) and formula.bias.shape[3] > 1:
             bias = by_rows(formula.bias)
-        elif formula.bias != ZERO:
+        elif not isinstance(formula.bias, Constant) or formula.bias.value != 0:
             bias = Tensor.new("bias", (1, 1, 1, *shape_of(formula.bias)[:-1], self._shape[3])[-4:])
             steps.append(ops.Map(bias, formula.bias))
         _require(not self._listing.changes([second.out], second.index, len(self._listing.ops)))
