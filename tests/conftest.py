@@ -2,7 +2,9 @@
 
 import functools
 import importlib.util
+import os
 import sys
+import tempfile
 
 import pytest
 
@@ -19,6 +21,14 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require-gpu", action="store_true", help="fail, not skip, GPU tests where there is no GPU"
     )
+
+
+def pytest_configure(config):
+    """The run's processes share a cache of their own, and leave the user's alone."""
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory(prefix="grouphead-cache-", ignore_cleanup_errors=True)
+        config.add_cleanup(folder.cleanup)
+        os.environ["GROUPHEAD_CACHE_DIR"] = folder.name
 
 
 def pytest_runtest_teardown():
