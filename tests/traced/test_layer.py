@@ -179,6 +179,20 @@ def test_random_numbers_are_new_in_each_pass_and_known_to_backward():
     assert_close(forward(net_of(Noisy, x.shape, tops=2, phase="test"), x), x)
 
 
+@pytest.mark.parametrize(
+    ("draw", "deviation"),
+    [
+        (lambda xp, x: xp.random.normal(x, 2), 2),
+        (lambda xp, x: xp.random.normal(1, 2 * x), 2),
+        (lambda xp, x: xp.random.uniform(x - 3, x + 3), 3**0.5),
+    ],
+)
+def test_arrays_as_parameters_get_a_draw_for_each_element(draw, deviation):
+    x = np.ones((200, 100))
+    drawn = forward(net_of(layer_of(draw), x.shape), x)
+    assert (drawn.mean(), drawn.std()) == pytest.approx((1, deviation), abs=0.05)
+
+
 def test_setup_may_draw_constants_which_every_net_then_shares():
     class Features(grouphead.TracedLayer):
         def setup(self, x):
@@ -316,6 +330,7 @@ def _keep_an_array(xp, x):
         (lambda xp, x: (x > 0) + (x < 1), "not for booleans"),
         (lambda xp, x: x & 1, "take booleans and integers"),
         (lambda xp, x: xp.random.uniform(x.shape), "give the shape as size="),
+        (lambda xp, x: xp.random.normal(x, 1, size=3), "do not broadcast to the size"),
         (lambda xp, x: xp.ones((2**16, 2**16)) * x[0, 0], "past the limit"),
         (lambda xp, x: None, r"returns 0 array\(s\), but the layer has 1 top"),
         (lambda xp, x: (x, x), r"returns 2 array\(s\), but the layer has 1 top"),

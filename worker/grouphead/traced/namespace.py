@@ -9,6 +9,7 @@ import numpy as np
 
 import grouphead.traced.indexing  # noqa: F401
 from grouphead.ir import ops
+from grouphead.ir.shapes import Shape
 from grouphead.ir.tensors import Tensor
 from grouphead.traced import reductions
 from grouphead.traced.arrays import (
@@ -18,6 +19,7 @@ from grouphead.traced.arrays import (
     UntraceableError,
     as_dtype,
     asarray,
+    broadcast,
     current_trace,
     new_tensor,
     promoted,
@@ -39,7 +41,16 @@ class _Namespace:
         raise AttributeError(f"a traced layer has no {self.__name__}.{name}; {fix}, or {USE_LAYER}")
 
 
-def _uniform(low: Any = 0.0, high: Any = 1.0, size: Any = ()) -> Any:
+def _drawn_shape(size: Any, *parameters: Any) -> Shape:
+    """As in NumPy, each element of the result has a draw of its own."""
+    needed = broadcast(*(asarray(each).shape for each in parameters))
+    shape = needed if size is None else as_shape(size)
+    if broadcast(shape, needed) != shape:
+        raise ValueError(f"parameters of shape {needed} do not broadcast to the size {shape}")
+    return shape
+
+
+def _uniform(low: Any = 0.0, high: Any = 1.0, size: Any = None) -> Any:
     if current_trace().setup is None:
         raise UntraceableError(
             "self.xp.random draws anew in each pass, so call it in forward; to start a parameter "
@@ -47,25 +58,25 @@ def _uniform(low: Any = 0.0, high: Any = 1.0, size: Any = ()) -> Any:
         )
     if isinstance(low, tuple):
         raise TypeError("the first two arguments are the bounds; give the shape as size=")
-    out = new_tensor("random", as_shape(size))
+    out = new_tensor("random", _drawn_shape(size, low, high))
     record(ops.Uniform(out, _NO_KEY, 0))
     return Array(out, out.shape) * (asarray(high) - low) + low
 
 
-def _random(size: Any = ()) -> Any:
+def _random(size: Any = None) -> Any:
     return _uniform(size=size)
 
 
-def _standard_normal(size: Any = ()) -> Any:
+def _standard_normal(size: Any = None) -> Any:
     """By the Box-Muller transform."""
     radius = XP.sqrt(-2 * XP.log1p(-_random(size)))
     return radius * XP.cos(_uniform(0, 2 * math.pi, size))
 
 
-def _normal(loc: Any = 0.0, scale: Any = 1.0, size: Any = ()) -> Any:
+def _normal(loc: Any = 0.0, scale: Any = 1.0, size: Any = None) -> Any:
     if isinstance(loc, tuple):
         raise TypeError("the first two arguments are the mean and scale; give the shape as size=")
-    return _standard_normal(size) * scale + loc
+    return _standard_normal(_drawn_shape(size, loc, scale)) * scale + loc
 
 
 def _dtype_of(given: Any) -> np.dtype[Any]:
