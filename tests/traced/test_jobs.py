@@ -131,6 +131,16 @@ def test_only_a_layer_that_depends_on_the_workers_is_named(tmp_path, caplog, mid
     assert all(f'combined in layer "{blamed}" (Python)' in each for each in notices)
 
 
+@pytest.mark.parametrize("scored", ["centred", "hidden"])
+def test_a_top_beside_a_loss_is_named_if_it_is_trained_on(tmp_path, caplog, scored):
+    both = own("both", "PenaltyAndCentre", top=["penalty", "centred"], loss_weight=[1, 0])
+    layers = [FIRST, both, SCORES | {"bottom": scored}, loss()]
+    job = job_in(tmp_path, layers, shard_size=None, resources={"workers": 2, "threads": 1})
+    with caplog.at_level(logging.WARNING):
+        grouphead.check_job(grouphead.load_job(job))
+    assert ('combined in layer "both"' in caplog.text) == (scored == "centred")
+
+
 @pytest.mark.parametrize("shard_size", [None, 4])
 def test_a_worker_names_it_too_unless_the_user_fixed_the_shards(tmp_path, caplog, shard_size):
     layers = [FIRST, own("middle", "Centre"), SCORES, loss()]

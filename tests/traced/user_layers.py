@@ -22,6 +22,11 @@ class Centre(grouphead.TracedLayer):
         return x - self.xp.mean(x, axis=0)
 
 
+class PenaltyAndCentre(grouphead.TracedLayer):
+    def forward(self, x):
+        return self.xp.mean(x * x), x - self.xp.mean(x, axis=0)
+
+
 class Surprise(grouphead.TracedLayer):
     def terms(self, scores, label):
         return -self.xp.log_softmax(scores)[self.xp.arange(scores.shape[0]), label]

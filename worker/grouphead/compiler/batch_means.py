@@ -88,12 +88,16 @@ def following_samples(graph: Graph, shapes: Mapping[Value, Shape], *, late: bool
     """
     from grouphead.traced.layer_type import Traced
 
+    read = {bottom for node in ancestors(graph, graph.losses) for bottom in node.bottoms}
+
     def followed(node: Node) -> Node:
         layer = node.layer
         if not isinstance(layer, Traced) or layer.use or not shapes.keys() >= {*node.bottoms}:
             return node
         bottoms = [shapes[bottom] for bottom in node.bottoms]
-        return replace(node, layer=layer.following_samples(bottoms, has_factor=not late))
+        passed_on = [at for at, top in enumerate(node.tops) if top in read]
+        known = layer.following_samples(bottoms, has_factor=not late, passed_on=passed_on)
+        return replace(node, layer=known)
 
     return replace(graph, nodes=tuple(map(followed, graph.nodes)))
 

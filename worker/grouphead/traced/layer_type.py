@@ -1,7 +1,7 @@
 """A user's traced layer as the compiler sees it: a layer type like any other."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
@@ -36,10 +36,12 @@ class Traced(LayerType):
     tracer: InstanceOf[Tracer]
     use: InstanceOf[SampleUse] | None = None
 
-    def following_samples(self, bottoms: Sequence[Shape], *, has_factor: bool) -> Self:
+    def following_samples(
+        self, bottoms: Sequence[Shape], *, has_factor: bool, passed_on: Collection[int] = ()
+    ) -> Self:
         draws = any(isinstance(op, ops.Uniform) for op in self.tracer.trace(bottoms).ops)
         try:
-            use = find_sample_use(self.tracer.trace, bottoms)
+            use = find_sample_use(self.tracer.trace, bottoms, passed_on)
         except InputError:
             use = SampleUse(mixes=True)  # It takes only one number of samples.
         if use.divisor == SUM and not has_factor:

@@ -6,7 +6,7 @@ over the samples, and a constant that halves divides by their number.
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
@@ -53,9 +53,15 @@ _MIXED = _Flow(_Kind.MIXED)
 
 
 def find_sample_use(
-    trace: Callable[[Sequence[Shape]], TracedProgram], bottoms: Sequence[Shape]
+    trace: Callable[[Sequence[Shape]], TracedProgram],
+    bottoms: Sequence[Shape],
+    passed_on: Collection[int],
 ) -> SampleUse:
-    """The bottoms with samples are those whose first axis is like the first one's that has axes."""
+    """The bottoms with samples are those whose first axis is like the first one's that has axes.
+
+    Beside a loss, only the tops that are `passed_on` towards a loss count as mixing samples. The
+    others are only reported.
+    """
     count = next((shape[:1] for shape in bottoms if shape), None)
     once, twice = (
         trace([(n, *shape[1:]) if shape[:1] == count else shape for shape in bottoms])
@@ -71,9 +77,10 @@ def find_sample_use(
     flows = [reader.flow(*pair) for pair in zip(once.tops, twice.tops, strict=True)]
     divisors = {_Flow(_Kind.SUMMED, 0): Divisor(0, axes=1), _Flow(_Kind.SUMMED, 1): SUM}
     has_samples = bottoms[0][:1] == count
+    mixing = {at for at, each in enumerate(flows) if each.kind > _Kind.EACH or each.power}
     if flows and has_samples and flows[0] in divisors:
-        return SampleUse(divisor=divisors[flows[0]])
-    return SampleUse(mixes=any(each.kind > _Kind.EACH or each.power for each in flows))
+        return SampleUse(divisors[flows[0]], mixes=not (mixing - {0}).isdisjoint(passed_on))
+    return SampleUse(mixes=bool(mixing))
 
 
 class _Reader:
