@@ -9,7 +9,7 @@ from typing import Literal
 
 from grouphead.compiler.parameters import ParameterUse
 from grouphead.ir.expressions import Apply, Function, nodes
-from grouphead.ir.frames import is_dense
+from grouphead.ir.frames import covers
 from grouphead.ir.ops import Map, Op, Reduce
 from grouphead.ir.shapes import Shape
 from grouphead.ir.tensors import Dtype, Storage, Tensor
@@ -143,9 +143,8 @@ class Listing:
 
         Unlike `is_temporary`, it allows any layout.
         """
-        is_all = self.is_own(tensor) and tensor.size == tensor.storage.size and is_dense(tensor)
         writers = self._writers[tensor.storage]
-        return writers[0] if is_all and len(writers) == 1 else None
+        return writers[0] if self.is_own(tensor) and covers(tensor) and len(writers) == 1 else None
 
     def definition(self, index: int) -> Map | None:
         """The op, if it is a map whose expression may stand for its output ever after."""

@@ -88,6 +88,11 @@ def is_dense(tensor: Tensor) -> bool:
     return _is_dense(_long_axes(tensor))
 
 
+def covers(tensor: Tensor) -> bool:
+    """Whether the tensor is all of its storage, in any order."""
+    return tensor.size == tensor.storage.size and is_dense(tensor)
+
+
 _Axes = tuple[tuple[int, int, int], ...]
 
 

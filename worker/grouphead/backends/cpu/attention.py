@@ -12,7 +12,7 @@ import numpy as np
 
 from grouphead.backends.base import Buffers, HostArray, Launch, Placer, Staged, view
 from grouphead.backends.cpu.attention_code import TILE, WORDS, kernel_text, routines
-from grouphead.backends.cpu.jit import OpenMpPool, compile_kernel
+from grouphead.backends.cpu.jit import OpenMpPool, compile_kernel, float_bits
 from grouphead.backends.cpu.library import UnsupportedError
 from grouphead.backends.cpu.vectors import LANES
 from grouphead.ir.ops import AttentionBackward, AttentionOp
@@ -186,7 +186,7 @@ class _HeadPass:
             int(np.uint64(op.stream).astype(np.int64)),
             math.prod(op.scores_shape) * op.joined,
             _Word(start * keys, heads * queries * keys, queries * keys),
-            *(keys, _bits(op.dropout_ratio), _bits(1 / (1 - op.dropout_ratio))),
+            *(keys, float_bits(op.dropout_ratio), float_bits(1 / (1 - op.dropout_ratio))),
         )
         factors = self._buffer("factors", keys, TILE)
         self._copy(factors, drawn, count, seen, routine="transpose")
@@ -244,7 +244,9 @@ class _HeadPass:
         factor: float = 1,
         routine: str = "copy",
     ) -> None:
-        self._call(routine, out.start, out.pitch, x.start, x.pitch, rows, columns, _bits(factor))
+        self._call(
+            routine, out.start, out.pitch, x.start, x.pitch, rows, columns, float_bits(factor)
+        )
 
     def _clear(self, out: _Matrix, rows: int, columns: int) -> None:
         if rows and columns:
@@ -253,7 +255,3 @@ class _HeadPass:
     def _call(self, routine: str, *arguments: _Word | int) -> None:
         words = ([*routines()].index(routine), *arguments)
         self._calls.append([x if isinstance(x, _Word) else _Word(int(x)) for x in words])
-
-
-def _bits(number: float) -> int:
-    return int(np.float32(number).view(np.uint32))

@@ -57,6 +57,12 @@ def has_wide_vectors() -> bool:
     return bool(_llvm().get_host_cpu_features().get("avx512f"))
 
 
+def float_bits(value: float) -> int:
+    """A kernel's argument. Beyond float32's range it is an infinity, as on other back ends."""
+    with np.errstate(over="ignore"):
+        return int(np.float32(value).view(np.uint32))
+
+
 class OpenMpPool:
     """The OpenMP runtime to which `library` is linked. A second pool would fight it for cores."""
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from grouphead.backends.base import Buffers, HostArray, Launch, Placer, view
 from grouphead.backends.cpu.codegen import SIZES, Access, generate
-from grouphead.backends.cpu.jit import OpenMpPool, compile_kernel
+from grouphead.backends.cpu.jit import OpenMpPool, compile_kernel, float_bits
 from grouphead.backends.cpu.library import UnsupportedError
 from grouphead.backends.cpu.tiling import SumLayout, Tiling
 from grouphead.backends.steps import LoopSteps, Step
@@ -61,7 +61,9 @@ def prepare_loop(
     parts = max(1, min(most + [size // op.out.size // _FEWEST_TERMS for op in body.reductions]))
     sizes = vars(tiling) | {"parts": parts}
     head = [0, *(sizes[name] for name in SIZES), *[0] * len(body.operands)]
-    blank = np.array([*head, *(_bits(x.value) for x in body.constants), *tiling.table], np.int64)
+    blank = np.array(
+        [*head, *(float_bits(x.value) for x in body.constants), *tiling.table], np.int64
+    )
     first = 1 + len(SIZES)
     tensors = [
         (first + n, x)
@@ -101,12 +103,6 @@ def _kernel(
     steps: tuple[Step, ...], accesses: tuple[Access, ...], counters: int
 ) -> Callable[[Any], None]:
     return compile_kernel(generate(steps, accesses, counters))
-
-
-def _bits(value: float) -> int:
-    """A constant beyond float32's range is an infinity, as on the other back ends."""
-    with np.errstate(over="ignore"):
-        return int(np.float32(value).view(np.uint32))
 
 
 def _is_change_of_layout(members: Sequence[Map | Reduce]) -> bool:

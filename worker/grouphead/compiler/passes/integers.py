@@ -8,7 +8,7 @@ from dataclasses import replace
 from grouphead.compiler.passes.indices import COMPARISONS
 from grouphead.compiler.program import Listing, Program
 from grouphead.ir.expressions import Apply, Constant, Expr, Function, leaves, nodes, substitute
-from grouphead.ir.frames import frame_of, is_dense
+from grouphead.ir.frames import covers, frame_of
 from grouphead.ir.ops import Map, Op, PoolForward, Reduce, Uniform
 from grouphead.ir.tensors import Dtype, Storage, Tensor
 
@@ -74,7 +74,7 @@ def _uses_of_noise(listing: Listing, noise: Tensor) -> dict[Storage, dict[int, f
     for index in sorted(listing.readers[noise.storage]):
         op = listing.ops[index]
         views = [each for each in op.reads() if each.storage is noise.storage]
-        if not isinstance(op, Map | Reduce) or not all(map(_is_all, views)):
+        if not isinstance(op, Map | Reduce) or not all(map(covers, views)):
             return {noise.storage: {}}
         if isinstance(op, Map) and op.expression in views and listing.sole_writer(op.out) == index:
             use[index] = None
@@ -86,10 +86,6 @@ def _uses_of_noise(listing: Listing, noise: Tensor) -> dict[Storage, dict[int, f
             return {noise.storage: {}}
         [(_, use[index])] = tests.values()
     return found
-
-
-def _is_all(tensor: Tensor) -> bool:
-    return tensor.size == tensor.storage.size and is_dense(tensor)
 
 
 def _tests(expression: Expr, noises: Container[Storage]) -> dict[Expr, tuple[Tensor, float]]:

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from grouphead.compiler.program import Listing, Program
-from grouphead.ir.frames import is_dense
+from grouphead.ir.frames import covers
 from grouphead.ir.ops import Map, Op
 from grouphead.ir.tensors import Storage, Tensor
 from grouphead.ir.views import seen_through
@@ -47,8 +47,7 @@ def _write_in_place(program: Program) -> Program:
             written[tensor.storage].append(tensor)
     dropped: dict[int, tuple[()]] = {}
     for index, (out, source) in _copies(listing).items():
-        is_all = source.size == source.storage.size and is_dense(source)
-        if not (is_all and listing.is_own(source) and listing.is_own(out)):
+        if not (covers(source) and listing.is_own(source) and listing.is_own(out)):
             continue
         if listing.changes([source], index, len(listing.ops)) or not _tile(written[out.storage]):
             continue
@@ -85,8 +84,7 @@ def _tile(pieces: list[Tensor]) -> bool:
                 break
             end += piece.shape[axis]
         else:
-            whole = first.narrow(axis, 0, end)
-            if whole.size == first.storage.size and is_dense(whole):
+            if covers(first.narrow(axis, 0, end)):
                 return True
     return False
 

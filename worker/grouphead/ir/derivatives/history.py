@@ -6,7 +6,8 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
-from grouphead.ir.derivatives.regions import Region, covers, whole
+from grouphead.ir.derivatives.regions import Region, whole
+from grouphead.ir.frames import covers
 from grouphead.ir.ops import Map, Op
 from grouphead.ir.tensors import Storage, Tensor
 

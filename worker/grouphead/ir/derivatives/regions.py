@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 from numpy.typing import NDArray
 
-from grouphead.ir.frames import is_dense
+from grouphead.ir.frames import covers
 from grouphead.ir.shapes import Shape, contiguous_strides
 from grouphead.ir.symbols import computed
 from grouphead.ir.tensors import Storage, Tensor
@@ -36,11 +36,6 @@ class Region:
         if self.is_empty or self.is_all:
             return self.is_all
         return bool(computed(_meets, self.boxes, view.offset, view.strides, view.shape))
-
-
-def covers(tensor: Tensor) -> bool:
-    """Whether the tensor is all of its storage, in any order."""
-    return tensor.size == tensor.storage.size and is_dense(tensor)
 
 
 def whole(storage: Storage) -> Tensor:

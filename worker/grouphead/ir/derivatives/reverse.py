@@ -11,8 +11,9 @@ from typing import Any
 
 from grouphead.ir.algebra import ZERO, factored, folded, total
 from grouphead.ir.derivatives.history import History
-from grouphead.ir.derivatives.regions import Region, covers, repeats_elements, whole
+from grouphead.ir.derivatives.regions import Region, repeats_elements, whole
 from grouphead.ir.expressions import Expr, Function, nodes, shape_of
+from grouphead.ir.frames import covers
 from grouphead.ir.ops import Map, Op, Reduce
 from grouphead.ir.shapes import Shape, broadcast_shapes
 from grouphead.ir.tensors import Storage, Tensor
