@@ -66,7 +66,7 @@ def test_a_block_is_compiled_once_for_any_batch_and_length():
 @pytest.mark.slow
 def test_views_of_heads_run_in_bfloat16(cuda_device, monkeypatch):
     """The weighting is linear, so that it does not magnify roundings. A path has 16 at most."""
-    monkeypatch.setattr(precision, "_LEAST_MATRIX_SIDE", 1)
+    monkeypatch.setattr(precision, "LEAST_MATRIX_SIDE", 1)
     net, passes = block({"type": "Power", "scale": 0.5}), Passes(fuse=True, bfloat16=True)
     program, _ = compiled(net, passes)
     products = [op for op in all_ops(program.backward) if isinstance(op, MatMul)]
