@@ -27,6 +27,11 @@ def net_of(*layers, device="reference", **settings):
     return grouphead.Net(list(layers), device=device, **settings)
 
 
+def net_from_caffe(source):
+    spec = load_net([source]).model_copy(update={"default_filler": "constant"})
+    return grouphead.Net(spec, device="reference")
+
+
 def batch_at(net, *turn):
     with entered(net) as executor:
         executor.begin_pass(*turn)
@@ -150,7 +155,7 @@ def test_a_prototxts_paths_start_at_the_current_folder_or_else_at_its_own(tmp_pa
 def test_an_encoded_record_keeps_its_alpha(loaders, tmp_path):
     rgba = pixels(4, 5, 4)
     layer = lmdb_layer(tmp_path, [encoded(rgba)], batch_size=1, loaders=loaders)
-    got = net_of(layer).forward()["data"][0]
+    got = net_from_caffe(layer).forward()["data"][0]
     np.testing.assert_array_equal(got, rgba.transpose(2, 0, 1)[[2, 1, 0, 3]])
 
 
@@ -159,7 +164,44 @@ def test_as_in_caffe_only_a_forced_record_is_turned_upright(force_gray, shape, t
     tags = Image.Exif()
     tags[274] = 6
     layer = lmdb_layer(tmp_path, [encoded(pixels(8, 16), "JPEG", exif=tags)], force_gray=force_gray)
-    assert net_of(layer).forward()["data"].shape[1:] == shape
+    assert net_from_caffe(layer).forward()["data"].shape[1:] == shape
+
+
+def test_a_net_of_our_own_drops_alpha_and_keeps_fractions(tmp_path, caplog):
+    rgba = pixels(4, 5, 4)
+    got = net_of(lmdb_layer(tmp_path, [encoded(rgba)], batch_size=1)).forward()["data"][0]
+    np.testing.assert_array_equal(got, rgba.transpose(2, 0, 1)[[2, 1, 0]])
+    (tmp_path / "a.png").write_bytes(encoded(rgba))
+    (listing := tmp_path / "list.txt").write_text("a.png 1.75")
+    source = layer("d", "ImageData", top=["data", "label"], source=str(listing))
+    assert net_of(source).forward()["label"].tolist() == [1.75]
+    assert not caplog.text
+    listing.write_text("a.png")
+    assert "has no labels; add them, or drop a top" in refusal(net_of, source)
+
+
+@pytest.mark.parametrize(
+    ("kind", "channels", "turn", "force_color", "note"),
+    [
+        ("PNG", 3, 6, True, "is turned upright"),
+        ("PNG", 3, 6, False, ""),
+        ("PNG", 3, 1, True, ""),
+        ("TIFF", 4, 1, True, "is a TIFF with alpha"),
+        ("TIFF", 3, 1, True, ""),
+        ("BMP", 4, 1, False, "is a 32-bit BMP"),
+        ("BMP", 4, 1, True, ""),
+        ("BMP", 3, 1, False, ""),
+    ],
+)
+def test_images_that_caffe_reads_otherwise_are_noted(
+    kind, channels, turn, force_color, note, tmp_path, caplog
+):
+    tags = Image.Exif()
+    tags[274] = turn
+    image = encoded(pixels(4, 5, channels), kind, exif=tags)
+    net_from_caffe(lmdb_layer(tmp_path, [image], force_color=force_color)).forward()
+    assert note in caplog.text
+    assert len(caplog.messages) == bool(note)
 
 
 @pytest.mark.parametrize(
@@ -176,7 +218,7 @@ def test_as_in_caffe_only_a_forced_record_is_turned_upright(force_gray, shape, t
 def test_labels_that_caffe_changes_are_noted(line, tops, note, tmp_path, caplog):
     (tmp_path / "a.png").write_bytes(encoded(pixels(2, 2, 3)))
     (tmp_path / "list.txt").write_text(line)
-    net_of({"name": "d", "type": "ImageData", "top": tops, "source": str(tmp_path / "list.txt")})
+    net_from_caffe(layer("d", "ImageData", top=tops, source=str(tmp_path / "list.txt")))
     assert note in caplog.text
     assert bool(caplog.text) == bool(note)
 

@@ -40,6 +40,7 @@ class Node:
     factor: Value | None = None
     step: Value | None = None
     spans_batch: bool = False
+    is_from_caffe: bool = False
 
     @property
     def name(self) -> str:
@@ -126,6 +127,7 @@ def build_graph(net: NetSpec, phase: Phase, source: Mapping[str, Shape] | None =
             random_stream=stream,
             state=Value(f"state of {spec.name}", position) if layer.carries_state() else None,
             step=Value(f"step of {spec.name}", position) if layer.reads_step() else None,
+            is_from_caffe=net.is_from_caffe,
         )
         for position, (spec, layer, stream) in enumerate(
             zip(specs, layers, _random_streams(specs, phase), strict=True)

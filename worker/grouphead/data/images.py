@@ -10,6 +10,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -156,6 +157,8 @@ def decode_as_caffe(
 ) -> NDArray[np.uint8]:
     """For Caffe's data layers. Where `is_color` is None the image is as stored: it keeps its
     alpha, and is not turned. Grey levels that are made from colours are OpenCV's."""
+    if difference := _difference_from_caffe(content, is_color):
+        doubt(difference)
     if is_color or plain_jpeg_shape(content) or not _needs_opencv(content, is_color):
         return decode_image(content, is_color, channel_order, doubt)
     import cv2
@@ -168,6 +171,21 @@ def decode_as_caffe(
         # Only Pillow can tell whether the picture was in what has been dropped.
         decode_image(content, is_color, channel_order, doubt)
     return np.atleast_3d(np.asarray(pixels, np.uint8)).transpose(2, 0, 1)
+
+
+def _difference_from_caffe(content: bytes, is_color: bool | None) -> str | None:
+    """Caffe's OpenCV is older than ours, and reads these few kinds otherwise."""
+    if is_color is None and content.startswith(b"BM") and content[28:30] == b"\x20\0":
+        return "is a 32-bit BMP, whose fourth channel Caffe always keeps; set force_color"
+    may_turn = is_color is not None and content.startswith(b"\x89PNG") and b"eXIf" in content
+    if may_turn or content.startswith((b"II*\0", b"MM\0*")):
+        # `decode_image` meets any error again, and words it.
+        with suppress(Exception), Image.open(io.BytesIO(content), formats=_FORMATS) as image:
+            if may_turn and turn_of(image) is not None:
+                return "is turned upright by its EXIF orientation, which Caffe ignores in a PNG"
+            if not may_turn and image.mode == "RGBA":
+                return "is a TIFF with alpha, by which Caffe would multiply its colours"
+    return None
 
 
 def _needs_opencv(content: bytes, is_color: bool | None) -> bool:

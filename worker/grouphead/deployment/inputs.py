@@ -68,21 +68,22 @@ class ModelInput:
 
 
 def input_from_source(
-    spec: SourceSpec, blob: str, batch: int, where: Origin, *, in_layer: bool = False
+    spec: SourceSpec, blob: str, batch: int, where: Origin, *, layer: Node | None = None
 ) -> ModelInput:
+    as_caffe = layer is not None and layer.is_from_caffe
+    opened = functools.partial(open_source, in_layer=layer is not None, as_caffe=as_caffe)
+
     def find_sample() -> Shape | None:
         as_stored = spec.model_copy(update={"transform": Transform(), "augment": ()})
         try:
-            return open_source(as_stored, where, in_layer=in_layer).shapes.get(blob)
+            return opened(as_stored, where).shapes.get(blob)
         except InputError:
             # A model is often used far from its training data.
             return None
 
     def find_sizes_vary() -> bool:
         try:
-            return (
-                blob in read_statistics(open_source(spec, where, in_layer=in_layer), None).varying
-            )
+            return blob in read_statistics(opened(spec, where), None).varying
         except InputError:
             return False
 
@@ -108,7 +109,7 @@ def input_from_layer(node: Node, top: str) -> ModelInput:
         layer = layer.model_copy(update=find_layer_files(node.spec, starts))
         spec, blobs = layer.describe_source(node.spec.top)
         where = source_origin(node)
-        return input_from_source(spec, blobs[index], layer.batch_size, where, in_layer=True)
+        return input_from_source(spec, blobs[index], layer.batch_size, where, layer=node)
     if node.is_python:
         logging.getLogger("grouphead").warning(
             f'"{top}" came from the Python layer "{node.name}"; prepare it as that layer did'

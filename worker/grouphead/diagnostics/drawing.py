@@ -19,7 +19,8 @@ from grouphead.ir.wiring import Value
 from grouphead.layers.external import Python
 from grouphead.runs.folder import OutputFolder
 from grouphead.runs.record import Record
-from grouphead.runtime.executor import Access, BuildOptions, Executor
+from grouphead.runtime.access import Access
+from grouphead.runtime.executor import BuildOptions, Executor
 from grouphead.spec.files import StrPath, expand_path, read_text
 from grouphead.spec.job import JobSpec
 from grouphead.spec.net import NetSpec, Phase

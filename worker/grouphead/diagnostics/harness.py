@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from grouphead.backends.base import Backend
 from grouphead.compiler.graph import build_graph
 from grouphead.ir.shapes import Shape
-from grouphead.runtime.executor import Access, BuildOptions, Executor
+from grouphead.runtime.access import Access
+from grouphead.runtime.executor import BuildOptions, Executor
 from grouphead.runtime.python.layer import Layer
 from grouphead.runtime.python.state import get_states, set_states
 from grouphead.runtime.slot import Slot

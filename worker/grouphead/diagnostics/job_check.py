@@ -14,7 +14,8 @@ from grouphead.diagnostics.decoding import DecodedData, decode_data, skipping_da
 from grouphead.diagnostics.trials import writing_to
 from grouphead.ir.shapes import Shape
 from grouphead.runs.checkpoint import encode_states
-from grouphead.runtime.executor import Access, Executor
+from grouphead.runtime.access import Access
+from grouphead.runtime.executor import Executor
 from grouphead.spec.job import JobSpec
 from grouphead.training.data_review import review_data
 from grouphead.training.memory_use import memory_use, require_room

@@ -20,7 +20,7 @@ from grouphead.pycaffe.teams import Team, new_team
 from grouphead.runs import solver as engine
 from grouphead.runs.caffe_snapshots import snapshot_paths
 from grouphead.runtime import net as engine_net
-from grouphead.runtime.executor import Access
+from grouphead.runtime.access import Access
 from grouphead.spec.base import Origin
 from grouphead.spec.files import StrPath
 from grouphead.spec.job import JobSpec

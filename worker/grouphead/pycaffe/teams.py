@@ -20,7 +20,7 @@ from grouphead.errors import InputError
 from grouphead.formats.caffe.solver_jobs import load_caffe_solver
 from grouphead.host import scripts
 from grouphead.pycaffe import defaults
-from grouphead.runtime.executor import Access
+from grouphead.runtime.access import Access
 from grouphead.runtime.memory import hook_device
 from grouphead.spec.files import StrPath
 from grouphead.spec.job import JobSpec

@@ -23,7 +23,7 @@ from grouphead.runs.caffe_snapshots import (
     write_snapshot,
 )
 from grouphead.runs.checkpoint import Checkpoint
-from grouphead.runtime.executor import Access
+from grouphead.runtime.access import Access
 from grouphead.runtime.net import Net, net_over
 from grouphead.runtime.versions import InPlaceVersions
 from grouphead.spec.files import StrPath, expand_path

@@ -2,9 +2,7 @@
 
 import copy
 import logging
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -22,7 +20,6 @@ from grouphead.compiler.segments import Keep, partition
 from grouphead.compiler.shapes import infer
 from grouphead.compiler.weights import Weights, match_weights
 from grouphead.errors import InputError
-from grouphead.host import scripts
 from grouphead.ir.ops import PooledMap, UnpooledLoop
 from grouphead.ir.shapes import Shape, describe
 from grouphead.ir.wiring import Value
@@ -30,9 +27,8 @@ from grouphead.layers.base import DeclaredParameter
 from grouphead.runtime.caffe_memory import CaffeMemory, ViewLayer
 from grouphead.runtime.input.data_layers import DataPart, SourcePart, create_part
 from grouphead.runtime.input.sources import NetData, allow_gaps, check_labels
-from grouphead.runtime.memory import SyncedMemory, refresh_held
+from grouphead.runtime.memory import SyncedMemory
 from grouphead.runtime.parameters import FlatParameters, Parameters
-from grouphead.runtime.python import generators
 from grouphead.runtime.python.runner import PythonLayer
 from grouphead.runtime.segment import Arena, LayerProgress, Segment
 from grouphead.runtime.shape_cache import ShapeCache
@@ -116,9 +112,8 @@ class Executor:
         self._steps = [node.step for node in graph.nodes if node.step]
         table = build_table(graph, self._set_up_layers())
         self.gradients = self._plan_gradients(table)
-        # Only nets from Caffe's files have this default. A test net would repeat the notice.
-        is_caffes = settings.as_caffe or graph.spec.default_filler == "constant"
-        if is_caffes and share_from is None:
+        # A test net would repeat the notice.
+        if (settings.as_caffe or graph.spec.is_from_caffe) and share_from is None:
             quirk = describe_quirk(graph, self.gradients, as_caffe=settings.as_caffe)
             if quirk:
                 logging.getLogger("grouphead").warning(quirk)
@@ -425,49 +420,3 @@ class UnshapedExecutor(Executor):
                     f'input "{value.name}" has no values yet; pass them to forward, or if it is a '
                     "weight, check that the init net belongs to this predict net"
                 )
-
-
-class Access:
-    """Lets one thread at a time use the nets of one back end, with their device current."""
-
-    def __init__(self, backend: Backend) -> None:
-        self.executors: list[Executor] = []
-        self._backend = backend
-        self._lock = threading.RLock()
-        self._restores: list[Callable[[], None]] = []
-
-    @contextmanager
-    def __call__(self) -> Iterator[None]:
-        # Nets that are still being built may turn out to have Python layers.
-        seeds = not self.executors or any(each.python_layers for each in self.executors)
-        # Under `grouphead python` the layers draw from the script's generators, as in Caffe.
-        seeds = seeds and scripts.group is None
-        with (
-            self._lock,
-            self._backend.activate(),
-            self._own_generators() if seeds else nullcontext(),
-        ):
-            yield
-            if self._backend.device.is_gpu:
-                for executor in self.executors:
-                    refresh_held(executor.memories())
-
-    @contextmanager
-    def callers_generators(self) -> Iterator[None]:
-        """For a call back to the script, whose random numbers go on from its own last ones."""
-        if self._restores:
-            self._restores[-1]()
-        try:
-            yield
-        finally:
-            if self._restores:
-                self._restores[-1] = generators.keep()
-
-    @contextmanager
-    def _own_generators(self) -> Iterator[None]:
-        """The global generators are seeded for each Python layer; the caller gets its own back."""
-        self._restores.append(generators.keep())
-        try:
-            yield
-        finally:
-            self._restores.pop()()

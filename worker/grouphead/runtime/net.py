@@ -21,8 +21,9 @@ from grouphead.errors import InputError, Location
 from grouphead.formats.net_files import NetSource, load_net
 from grouphead.formats.weights import read_weights, write_weights
 from grouphead.ir.wiring import Value
+from grouphead.runtime.access import Access
 from grouphead.runtime.blob import Blob, blob_over
-from grouphead.runtime.executor import Access, BuildOptions, Executor, UnshapedExecutor
+from grouphead.runtime.executor import BuildOptions, Executor, UnshapedExecutor
 from grouphead.runtime.memory import HostCopies
 from grouphead.runtime.partial import PartialPasses, explain_absence
 from grouphead.runtime.python.layer import Layer

@@ -153,3 +153,8 @@ class NetSpec(Placed):
     default_filler: Lower[Literal["xavier", "constant"]] = "xavier"
     python_path: Repeated[str] = ()
     fork: ForkName | None = None
+
+    @property
+    def is_from_caffe(self) -> bool:
+        """Caffe's files have this default, and it stays with them in jobs and output folders."""
+        return self.default_filler == "constant"

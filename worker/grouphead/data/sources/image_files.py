@@ -162,7 +162,9 @@ def open_image_folder(spec: ImageFolderSource, where: Origin) -> ImageFiles:
     return source
 
 
-def open_image_list(spec: ImageListSource, where: Origin, in_layer: bool) -> ImageFiles:
+def open_image_list(
+    spec: ImageListSource, where: Origin, in_layer: bool, as_caffe: bool
+) -> ImageFiles:
     place = where.locate("path")
     entries, lines, start, labels, classes, doubts = read_image_list(spec, place, in_layer)
     # Each layer would number the names for itself, and a test list may lack some.
@@ -173,14 +175,14 @@ def open_image_list(spec: ImageListSource, where: Origin, in_layer: bool) -> Ima
             place,
         )
     catalogue = catalogue_of_list(entries, labels, lines, start)
-    if in_layer:
+    if as_caffe:
         whole, doubt = _labels_as_caffe(spec, entries, labels, lines)
         catalogue = {**catalogue, "label": whole, "as_caffe": np.ones(1)}
         doubts += doubt
     checked = (*range(min(len(entries), FILES_CHECKED)), len(entries) - 1)
     source = ImageFiles(catalogue, spec, where, checked)
     source.class_names, source.has_own_labels = classes or None, bool(labels)
-    if not (labels or in_layer):
+    if not (labels or as_caffe):
         fix = "add them, or if they are unknown use `grouphead predict` on the images"
         source.unusable = {"label": InputError(f'"{spec.path}" has no labels; {fix}', place)}
     for each in doubts:

@@ -27,14 +27,15 @@ def open_source(
     where: Origin,
     *,
     in_layer: bool = False,
+    as_caffe: bool = False,
     with_gaps: Collection[str] = (),
 ) -> Source:
     """`where` is the origin of `spec`, such as `job.origin.at("data", "train")`.
 
-    `in_layer` keeps to Caffe: a list's paths start at the current folder, its labels are whole
-    numbers, images are decoded as OpenCV does it, and a column stays one.
+    `in_layer` is for a data layer: a list's paths start at the current folder, and a column stays
+    one. With `as_caffe`, a list's labels are whole numbers, and images are decoded as by OpenCV.
     """
-    source = _open(_with_full_transform(spec), where, in_layer, with_gaps)
+    source = _open(_with_full_transform(spec), where, in_layer, as_caffe, with_gaps)
     source.threads = source.threads if spec.threads is None else spec.threads
     if isinstance(spec, specs.StreamedSource):
         source.loaders, folder = spec.loaders, os.sep
@@ -69,7 +70,7 @@ def reopen_source(opening: Opening, catalogue: Mapping[str, NDArray[Any]]) -> So
 
         source: Source = DatumSource(spec, where, catalogue)
     else:
-        source = _open(spec, where, in_layer=False, with_gaps=opening.with_gaps)
+        source = _open(spec, where, in_layer=False, as_caffe=False, with_gaps=opening.with_gaps)
         source.move_masks(Masks(*opening.masks))
     source.allow_gaps(opening.with_gaps)
     return source
@@ -85,7 +86,11 @@ def _with_full_transform(spec: specs.SourceSpec) -> specs.SourceSpec:
 
 
 def _open(
-    spec: specs.SourceSpec, where: Origin, in_layer: bool, with_gaps: Collection[str]
+    spec: specs.SourceSpec,
+    where: Origin,
+    in_layer: bool,
+    as_caffe: bool,
+    with_gaps: Collection[str],
 ) -> Source:
     # The libraries behind some formats are slow to import.
     match spec:
@@ -106,7 +111,7 @@ def _open(
         case specs.LmdbSource():
             from grouphead.data.sources.lmdb import DatumSource
 
-            return DatumSource(spec, where, as_caffe=in_layer)
+            return DatumSource(spec, where, as_caffe=as_caffe)
         case specs.Hdf5Source():
             from grouphead.data.sources.hdf5 import Hdf5Files
 
@@ -118,7 +123,7 @@ def _open(
         case specs.ImageListSource():
             from grouphead.data.sources.image_files import open_image_list
 
-            return open_image_list(spec, where, in_layer)
+            return open_image_list(spec, where, in_layer, as_caffe)
         case specs.ImageFolderSource():
             from grouphead.data.sources.image_files import open_image_folder
 

@@ -13,7 +13,7 @@ from grouphead.diagnostics.verify.tracing import class_of, runs_as_python, trace
 from grouphead.errors import InputError
 from grouphead.runs.checkpoint import Checkpoint
 from grouphead.runs.folder import OutputFolder
-from grouphead.runtime.executor import Access
+from grouphead.runtime.access import Access
 from grouphead.spec.job import JobSpec
 from grouphead.spec.net import Phase
 from grouphead.training.preparation import preflight

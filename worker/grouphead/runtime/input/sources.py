@@ -57,7 +57,7 @@ def open_layer_data(node: Node, seed: int = 0) -> NetData:
         data = NetData(draws, dict(zip(node.tops, blobs, strict=True)))
         check_size(node, data.shapes.values())
         return data
-    source = open_source(spec, source_origin(node), in_layer=True)
+    source = open_source(spec, source_origin(node), in_layer=True, as_caffe=node.is_from_caffe)
     # Caffe gives a batch the size of its first image, so a batch of one may have any size.
     source.sizes_may_vary = layer.batch_size == 1
     if not set(blobs) <= set(source.shapes):
