@@ -8,7 +8,7 @@ from tests.nets import inputs, layer
 
 
 def core_types():
-    """Those of layers/forks/ have their own tests, in forks/."""
+    """forks/test_coverage.py checks that those of layers/forks/ have their tests."""
     return {name: kind for name, kind in layer_types().items() if ".forks." not in kind.__module__}
 
 

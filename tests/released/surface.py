@@ -211,9 +211,7 @@ def _jobs():
         facts["types"] |= {types} if isinstance(types, str) else set(types)
         facts["choices"] |= {str(each) for each in node.get("enum", ())}
         facts["choices"] |= {str(node["const"])} if "const" in node else set()
-        # A net may now also be written as `path`. That asks nothing of the released forms.
-        if (path, node.get("required")) != ("job.net", ["path"]):
-            facts["required"] |= set(node.get("required", ()))
+        facts["required"] |= set(node.get("required", ()))
         limits = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
         facts |= {key: node[key] for key in limits if key in node}
         # A default that is a section would change with each field that the section gains.
@@ -225,7 +223,9 @@ def _jobs():
             is_layer = node["items"].get("$ref", "").endswith("/Layer")
             visit("layer" if is_layer else path, node["items"])
         for each in node.get("anyOf", ()):
-            visit(path, each)
+            # A net's later form has a name of its own, so that it hides no loss in the first ones.
+            is_named = path == "job.net" and "layer_types" in each.get("properties", ())
+            visit(f"{path}[path]" if is_named else path, each)
         for each in node.get("allOf", ()):
             [(key, condition)] = each["if"]["properties"].items()
             words = found[f"{path}.{key}"]["choices"]
