@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -33,6 +34,13 @@ class DetectionFiles:
         if unnamed := [label for label in layer.classes if label not in names]:
             raise spec.error(f'"{label_map}" has no class {unnamed[0]}; add it', "num_classes")
         self._classes = {label: names[label] for label in layer.classes}
+        for name in self._classes.values() if self._saving.output_format == "VOC" else ():
+            if {"/", "\0"} & set(name):
+                raise spec.error(
+                    f'the class {name!r} in "{label_map}" cannot be part of a file\'s name, as it '
+                    "is in the format VOC; rename it",
+                    "save_output_param",
+                )
         self.passes: list[HostArray] = []
 
     def add_pass(self) -> None:
@@ -87,4 +95,4 @@ class DetectionFiles:
 
 
 def _as_id(name: str) -> int | str:
-    return int(name) if name.isdecimal() else name
+    return int(name) if re.fullmatch("[0-9]{1,18}", name) else name

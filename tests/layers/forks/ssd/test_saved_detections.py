@@ -69,3 +69,12 @@ def test_a_net_alone_says_that_it_saves_nothing(kind, tmp_path, caplog):
     assert [net.forward()["out"].shape for _ in range(2)] == [(1, 1, 1, 7)] * 2
     assert caplog.text.count("writes no files") == 1
     assert not (tmp_path / "found").exists()
+
+
+@pytest.mark.parametrize("kind", ["VOC"], indirect=True)
+@pytest.mark.parametrize("name", ["tv/monitor", "/../../dog"])
+def test_a_class_cannot_choose_the_folder(kind, name, tmp_path):
+    (tmp_path / "map.prototxt").write_text(f'item {{ name: "{name}" label: 1 }}')
+    with pytest.raises(grouphead.InputError, match="cannot be part of a file's name"):
+        pycaffe.get_solver("solver.prototxt").solve()
+    assert not (tmp_path / "found").exists()
