@@ -117,3 +117,19 @@ def test_a_snapshot_from_2014_restores_into_its_net(tmp_path):
     assert solver.iter == 70_000
     stored = read_weights(tmp_path / "old.caffemodel")["ip1"][0]
     np.testing.assert_equal(solver.net.params["ip1"][0].data, stored[0, 0])
+
+
+@pytest.mark.parametrize(("stepvalue", "is_noted"), [(1, False), (5, True)])
+def test_a_resume_that_takes_back_a_drop_of_the_rate_is_noted(
+    stepvalue, is_noted, tmp_path, caplog
+):
+    first, second = (
+        Solver(
+            write_project(tmp_path, lr_policy='"multistep"', gamma=0.5, stepvalue=each),
+            device="reference",
+        )
+        for each in (1, stepvalue)
+    )
+    first.step(3)
+    second.restore(first.snapshot())
+    assert ("had dropped 1 time(s)" in caplog.text) == is_noted

@@ -7,6 +7,7 @@ import pytest
 
 import grouphead
 from grouphead.formats.caffe import own_types
+from grouphead.formats.caffe.layer_types import explain_type
 from grouphead.formats.job_files import dump_job
 from grouphead.formats.net_files import load_net
 from tests.spec.refusals import assert_survives_mutation, refusal
@@ -145,3 +146,7 @@ def test_a_forks_type_is_named_once_and_with_no_other_layer(write, fields):
 def test_only_a_slip_gets_a_suggestion(write, typed, meant):
     said = refusal(grouphead.Net, write(f'layer {{ name: "a" type: "{typed}" top: "a" }}'))
     assert (f'did you mean "{meant}"?' if meant else "register a Python class") in said
+
+
+def test_a_type_that_two_forks_have_names_both():
+    assert "is from the forks of NVIDIA and FlowNet" in explain_type("L1Loss", ["SmoothL1Loss"])

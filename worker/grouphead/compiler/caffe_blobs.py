@@ -15,7 +15,7 @@ from grouphead.ir.expressions import Expr, where
 from grouphead.ir.wiring import Value
 from grouphead.layers.activations import ELU, ReLU
 
-_IGNORE_PROPAGATE_DOWN = {"BatchNorm", "Flatten", "Im2col", "LRN", "MVN", "Softmax"}
+IGNORE_PROPAGATE_DOWN = {"BatchNorm", "Flatten", "Im2col", "LRN", "MVN", "Softmax"}
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ def plan_caffe_gradients(
             if force or step.propagates[0]:
                 summed.add(node)
             continue
-        always = force or type_of(node) in _IGNORE_PROPAGATE_DOWN
+        always = force or type_of(node) in IGNORE_PROPAGATE_DOWN
         down = tuple(
             (always or each) and node.layer.is_differentiable(index)
             for index, each in enumerate(step.propagates)

@@ -6,7 +6,13 @@ pycaffe's nets then do as Caffe does. Jobs keep each version of a blob, and so d
 from collections import Counter
 from collections.abc import Iterator
 
-from grouphead.compiler.caffe_blobs import forked_values, is_view, reads_of, type_of
+from grouphead.compiler.caffe_blobs import (
+    IGNORE_PROPAGATE_DOWN,
+    forked_values,
+    is_view,
+    reads_of,
+    type_of,
+)
 from grouphead.compiler.gradients import GradientPlan
 from grouphead.compiler.graph import Graph, Node
 from grouphead.ir.wiring import Value
@@ -43,6 +49,11 @@ def _quirks(graph: Graph, gradients: GradientPlan) -> Iterator[tuple[Node, str, 
                     yield node, f'overwrites blob "{value.name}" for its other readers', _OWN_TOP
                 if maker in gradients.layers and _spoils(node, maker):
                     yield node, f'overwrites what the gradient of "{maker.name}" needs', _OWN_TOP
+        if type_of(node) in IGNORE_PROPAGATE_DOWN and not all(node.spec.propagate_down):
+            # Only another reader's gradient makes the layers below run backward.
+            others = set(gradients.writers.get(node.bottoms[0], ())) - {node.position}
+            if others:
+                yield node, "ignores propagate_down: false", "set that on the layers that read it"
         for bottom in node.bottoms:
             maker = graph.nodes[bottom.producer]
             is_weighted = bottom in losses and not maker.spec.loss_weight

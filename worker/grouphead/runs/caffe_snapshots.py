@@ -1,5 +1,6 @@
 """Checkpoints as Caffe's pair of files: a caffemodel, and a solverstate that names it."""
 
+import logging
 import math
 import os
 import re
@@ -105,6 +106,12 @@ def read_snapshot(path: Path, job: JobSpec) -> Checkpoint:
                 where,
             )
         tensors[f"{kind}/{key}"] = history
+    drops = rate_drops(job.solver, max(state.iter - 1, 0))
+    if job.solver.lr_policy == "multistep" and state.current_step > drops:
+        logging.getLogger("grouphead").warning(
+            f"{where}: its learning rate had dropped {state.current_step} time(s), and Caffe would "
+            f"go on from there; this run follows its own stepvalues, which give {drops} so far"
+        )
     return Checkpoint(state.iter, tensors, {}, job.solver.type, where)
 
 

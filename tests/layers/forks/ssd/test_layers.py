@@ -7,6 +7,7 @@ import pytest
 import grouphead
 from grouphead.data.boxes import suppress
 from grouphead.errors import GroupheadError
+from grouphead.layers.forks.notes import _log_once
 from grouphead.training.detection import average_precisions
 from tests.layers.forks.ssd import cases
 from tests.layers.single import forward, net_of, run
@@ -81,6 +82,15 @@ def test_a_loss_weight_scales_the_gradients():
     plain, weighted = (loss_and_gradients(cases.predictions({}), loss_weight=w) for w in (1, 3))
     assert_close(weighted[1], 3 * plain[1])
     assert_close(weighted[2], 3 * plain[2])
+
+
+@pytest.mark.parametrize("mining_type", ["NONE", "MAX_NEGATIVE"])
+def test_the_forks_misplaced_targets_are_noted(mining_type, caplog):
+    _log_once.cache_clear()
+    shapes = map(np.shape, cases.predictions({}))
+    options = {"conf_loss_type": "LOGISTIC", "mining_type": mining_type}
+    net_of("MultiBoxLoss", *shapes, num_classes=cases.CLASSES, **options)
+    assert ("misplaces the targets" in caplog.text) == (mining_type == "NONE")
 
 
 def test_a_batch_with_no_box_has_no_loss():

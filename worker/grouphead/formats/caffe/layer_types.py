@@ -92,11 +92,12 @@ _WITHOUT_OPTIONS = (
 _MISSING_BY_FORK = {
     "C3D's fork": "Convolution3D Pooling3D",
     "DeepLab's fork": "BiasChannel DenseCRF DomainTransform MatRead MatWrite",
-    "DIGITS and NVIDIA's fork": "DetectNetTransformation L1Loss",
+    "DIGITS and NVIDIA's fork": "DetectNetTransformation",
     "FlowNet's fork": "ChannelNorm Correlation DataAugmentation Downsample FlowWarp Resample",
     "Mask R-CNN's ports to Caffe": "ROIAlign",
     "R-FCN's fork": "BoxAnnotatorOHEM",
     "SSD's fork": "VideoData",
+    "the forks of NVIDIA and FlowNet": "L1Loss",
     "the forks for deformable convolution": "DeformableConvolution DeformablePSROIPooling",
     "the forks for face recognition": "LabelSpecificAdd LargeMarginInnerProduct TripletLoss",
     "the forks for focal loss": "FocalLoss",

@@ -26,6 +26,7 @@ from grouphead.layers.data import Data
 from grouphead.layers.external import Python
 from grouphead.layers.fillers import Filler
 from grouphead.layers.forks.formula import Formula
+from grouphead.layers.forks.notes import note
 from grouphead.layers.registry import decides, register
 from grouphead.spec.base import Count, Name, PositiveCount, Repeated, Spec, Upper
 from grouphead.spec.boxes import BOXES, AnnotatedSource, BoxAugmentation, Warp
@@ -245,6 +246,18 @@ class MultiBoxLoss(_OnHost):
         if mines and self.nms_param and self.nms_param.nms_threshold and not self.nms_param.top_k:
             raise ValueError("without a top_k, nms_param lets nothing be mined; give it one, or -1")
         return self
+
+
+@decides("MultiBoxLoss")
+def _noting_targets(spec: LayerSpec, _: str | None, __: Sequence[LayerSpec]) -> LayerSpec:
+    kind, mining = (str(spec.options.get(key)).upper() for key in ("conf_loss_type", "mining_type"))
+    if (kind, mining) == ("LOGISTIC", "NONE"):
+        note(
+            spec,
+            "with a LOGISTIC loss and no mining, SSD's fork misplaces the targets of all but a "
+            "batch's first image; here they are in place, so results differ",
+        )
+    return spec
 
 
 class SavedOutput(Spec):
