@@ -87,12 +87,12 @@ def test_memory_data_steps_through_its_arrays_and_sees_writes_to_them(device):
     with entered(net) as executor:
         (part,) = executor.data_layers.values()
     assert "call set_input_arrays" in refusal(net.forward)
-    assert "not a multiple of batch_size 2" in refusal(part.set_arrays, IMAGES[:3], [0, 1, 2])
-    assert "give it N x 3 x 6 x 7" in refusal(part.set_arrays, IMAGES[:2, 0], [0, 1])
-    assert "give one for each of 2" in refusal(part.set_arrays, IMAGES[:2], [0])
-    for _ in range(2):
+    assert "not a multiple of batch_size 2" in refusal(part.set_arrays, IMAGES[:3], [0, 1, 2], 0)
+    assert "give it N x 3 x 6 x 7" in refusal(part.set_arrays, IMAGES[:2, 0], [0, 1], 0)
+    assert "give one for each of 2" in refusal(part.set_arrays, IMAGES[:2], [0], 0)
+    for next_turn in (1, 4):
         labels = np.arange(4.0)
-        part.set_arrays(IMAGES[:4], labels)
+        part.set_arrays(IMAGES[:4], labels, next_turn)
         assert net.forward()["label"].tolist() == [[[[0]]], [[[1]]]]
         np.testing.assert_array_equal(net.forward()["data"], IMAGES[2:4])
         labels[0] = 7

@@ -225,3 +225,34 @@ def test_the_timer_spans_start_to_stop(mode, monkeypatch):
 def test_misuse_names_the_fix(call, cause):
     with pytest.raises(InputError, match=cause):
         call(net_of(two_layers()))
+
+
+class Weighted(caffe.Layer):
+    def setup(self, bottom, top):
+        self.blobs.add_blob(1)
+        top[0].reshape(1)
+
+
+@pytest.mark.parametrize(
+    "assignment",
+    [
+        "net.params['fc'][1] = other",
+        "net.params['fc'][:] = [other]",
+        "net.params['fc'] = [other]",
+        "net.params['fc'].append(other)",
+        "net.layer_dict['fc'].blobs[1] = other",
+        "net.layer_dict['own'].blobs[0] = other",
+        "net.blobs['x'] = other",
+        "net.blobs.update(x=other)",
+    ],
+)
+def test_a_blob_that_the_net_would_not_use_cannot_be_assigned(assignment):
+    spec = spec_with_inputs(x=[1, 2])
+    spec.fc = dense(spec.x, 2)
+    spec.own = L.Python(spec.fc, module=__name__, layer="Weighted")
+    net = net_of(spec)
+    before = [*net.params["fc"], *net.layer_dict["own"].blobs, net.blobs["x"]]
+    with pytest.raises(InputError, match=r"blob.data\[...\] = other.data"):
+        exec(assignment, {"net": net, "other": caffe.Blob([2])})
+    assert [*net.params["fc"], *net.layer_dict["own"].blobs, net.blobs["x"]] == before
+    net.params.copy()["fc"] = net.params["fc"].copy().pop()

@@ -386,3 +386,138 @@ def test_running_statistics_take_the_ranks_passes_in_turn():
     found, _, count = printed(run())[0]
     assert found == pytest.approx(means, abs=1e-5)
     assert count == pytest.approx([2 - 0.5**8])
+
+
+COUNTING = """
+import json, tempfile
+import caffe, grouphead, h5py, numpy as np
+
+rank = caffe.solver_rank()
+MEMORY = '''type: "MemoryData" top: "y"
+    memory_data_param { batch_size: 1 channels: 1 height: 1 width: 1 } }
+    layer { name: "unread" type: "Silence" bottom: "y" '''
+SHUFFLED = 'type: "Python" python_param { module: "__main__" layer: "Shuffled" }'
+
+class Shuffled(caffe.Layer):
+    def setup(self, bottom, top):
+        top[0].reshape(1, 1)
+        self.left = list(np.random.permutation(8))
+    def forward(self, bottom, top):
+        self.left = self.left or list(np.random.permutation(8))
+        top[0].data[...] = self.left.pop()
+
+class Ramp(caffe.Layer):
+    def setup(self, bottom, top):
+        top[0].reshape(1)
+        self.calls = 0
+    def forward(self, bottom, top):
+        self.calls += 1
+    def backward(self, top, propagate_down, bottom):
+        bottom[0].diff[...] = self.calls
+
+def solver_of(data, loss='type: "Reduction"', more=""):
+    # Weight k counts how often sample k was trained on. Each worker's file has its own name.
+    with tempfile.NamedTemporaryFile("w", dir=".") as file:
+        file.write(
+            'base_lr: 2 lr_policy: "fixed" %s net_param { layer { name: "data" top: "x" %s } '
+            'layer { name: "e" type: "Embed" bottom: "x" top: "e" '
+            '        embed_param { input_dim: 8 num_output: 1 bias_term: false } } '
+            'layer { name: "loss" bottom: "e" top: "loss" loss_weight: 1 %s } }'
+            % (more, data, loss)
+        )
+        file.flush()
+        return caffe.get_solver(file.name)
+
+def give(solver, samples):
+    solver.net.set_input_arrays(np.reshape(samples, (-1, 1, 1, 1)), np.zeros(len(samples)))
+
+def show(solver, steps):
+    try:
+        solver.step(steps)
+        print(json.dumps((-solver.net.params["e"][0].data.ravel()).round(3).tolist()))
+    except grouphead.InputError as error:
+        print(json.dumps(str(error)))
+"""
+
+
+@pytest.mark.slow
+def test_memory_data_loses_no_sample():
+    script = """
+        solver = solver_of(MEMORY)
+        give(solver, np.arange(8))
+        show(solver, 3)
+        solver.net.forward()
+        give(solver, np.arange(8))
+        show(solver, 1)
+        solver = solver_of(MEMORY)
+        give(solver, np.arange(8)[rank::2])
+        show(solver, 3)
+        show(solver, 5)
+        solver = solver_of(MEMORY)
+        solver.add_callback(lambda: solver.iter or give(solver, np.arange(8)[rank::2]), int)
+        show(solver, 2)
+    """
+    write(script, start=COUNTING)
+    done = run()
+    *counts, refusal = printed(done)
+    six = [1, 1, 1, 1, 1, 1, 0, 0]
+    assert counts == [six, [2, 2, 1, 1, 1, 1, 0, 0], six, [2] * 8]
+    assert "a callback gave it other arrays on each worker" in refusal
+    assert "note:" not in done.stderr
+
+
+@pytest.mark.slow
+def test_what_one_rank_reads_alone_is_made_up_for_or_refused():
+    script = """
+        with h5py.File(f"{rank}.h5", "w") as file:
+            file["x"] = np.arange(8.0).reshape(8, 1)
+        open(f"{rank}.txt", "w").write(f"{rank}.h5")
+        HDF5 = 'type: "HDF5Data" hdf5_data_param { source: "%d.txt" batch_size: 1 }' % rank
+        for data in (HDF5, MEMORY, SHUFFLED):
+            solver = solver_of(data)
+            data is MEMORY and give(solver, np.arange(8))
+            solver.step(1)
+            rank or solver.net.forward()
+            show(solver, 2)
+        solver = solver_of(HDF5)
+        solver.add_callback(lambda: rank or solver.net.forward(), int)
+        show(solver, 1)
+        try:
+            solver_of(HDF5, more=f"weight_decay: {rank}")
+        except grouphead.InputError as error:
+            print(json.dumps(str(error)))
+    """
+    write(script, start=COUNTING)
+    from_file, from_memory, *refusals, settings = printed(run())
+    assert from_file == from_memory == [1, 1, 0, 1, 1, 1, 1, 0]
+    assert ["worker 0 has made 1 more pass(es)" in each for each in refusals] == [True, True]
+    assert "weight_decay is 0.0 on worker 0, but 1.0 on worker 1" in settings
+
+
+@pytest.mark.slow
+def test_ranks_shuffle_alike_whatever_one_has_drawn():
+    script = """
+        np.random.seed(0)
+        for _ in range(2):
+            rank or np.random.rand(5)
+            solver = solver_of(SHUFFLED)
+            for _ in range(3):
+                solver.step(5)
+                rank or np.random.rand(5)
+            show(solver, 5)
+            np.random.seed(0)
+            solver.step(4)
+            rank or np.random.rand(5)
+            show(solver, 16)
+        np.random.seed(rank)
+        solver = solver_of(MEMORY)
+        give(solver, [rank])
+        solver.step(2)
+        assert np.random.rand() == np.random.RandomState(rank).rand()
+        solver_of(SHUFFLED, SHUFFLED.replace("Shuffled", "Ramp")).step(3)
+    """
+    write(script, start=COUNTING)
+    done = run()
+    assert printed(done) == [[5] * 8, [10] * 8] * 2
+    assert "note:" not in done.stderr
+    assert done.stderr.count("seems to count its passes in self.calls") == 1

@@ -23,6 +23,7 @@ from grouphead.ir.wiring import Value
 from grouphead.pycaffe import defaults
 from grouphead.pycaffe.nccl import NCCL
 from grouphead.runtime import net as engine
+from grouphead.runtime.blob import Blob, ByName
 from grouphead.runtime.input.data_layers import MemoryPart
 from grouphead.runtime.partial import PartialPasses
 from grouphead.spec.files import StrPath, expand_path
@@ -76,7 +77,7 @@ class Net:
         self._forward_callbacks, self._backward_callbacks = _LayerCallbacks(), _LayerCallbacks()
         self.name, self.device = graph.spec.name, net.device
         self.inputs, self.outputs = net.inputs, net.outputs
-        self.blobs, self.params = OrderedDict(net.blobs), OrderedDict(net.params)
+        self._blobs_by_name, self._params_by_name = ByName(net.blobs), ByName(net.params)
         self.layers = list(net.layers)
         self._layer_names = [node.name for node in graph.nodes]
         self._blob_names, self._blobs = list(self.blobs), list(self.blobs.values())
@@ -87,6 +88,14 @@ class Net:
         weights = {value.name: weight for value, weight in graph.losses.items()}
         self.blob_loss_weights = OrderedDict((name, weights.get(name, 0.0)) for name in self.blobs)
         self._blob_loss_weights = list(self.blob_loss_weights.values())
+
+    @property
+    def blobs(self) -> OrderedDict[str, Blob]:
+        return self._blobs_by_name
+
+    @property
+    def params(self) -> OrderedDict[str, list[Blob]]:
+        return self._params_by_name
 
     def forward(
         self,
@@ -156,7 +165,7 @@ class Net:
                 raise InputError(
                     "the net has no MemoryData layer; add one, or give its inputs to forward"
                 )
-            parts[0].set_arrays(data, labels)
+            parts[0].set_arrays(data, labels, self._passes.batches[parts[0].node.position])
 
     def copy_from(self, filename: StrPath) -> None:
         """Takes the weights of the layers whose names match, from a file of any known format."""

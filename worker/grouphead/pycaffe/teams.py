@@ -1,13 +1,14 @@
 """How a solver trains with its like in other processes: under `grouphead python`, or by `NCCL`."""
 
+import itertools
 import logging
 import os
 import signal
 import threading
 import traceback
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +21,10 @@ from grouphead.errors import InputError
 from grouphead.formats.caffe.solver_jobs import load_caffe_solver
 from grouphead.host import scripts
 from grouphead.pycaffe import defaults
+from grouphead.pycaffe.alignment import Alignment, Place, leaders_generators
 from grouphead.runtime.access import Access
 from grouphead.runtime.memory import hook_device
+from grouphead.runtime.python import generators
 from grouphead.spec.files import StrPath
 from grouphead.spec.job import JobSpec
 from grouphead.training.hooks import Hook, StopTraining
@@ -36,6 +39,9 @@ _CHECK_STEPS = 1000
 
 _SHARED_ELEMENTS = 1024
 """A larger output is a feature map, and not a score by which a script would choose its path."""
+
+_solver_numbers = itertools.count(1)
+"""The ranks make their solvers in one order, though each may have its own names for the files."""
 
 
 def new_team() -> "Team":
@@ -141,22 +147,29 @@ class _Ranks(_Linked):
     """Rank 0 stands for the one Caffe, and the others take passes off it.
 
     It makes each step's last passes, so its blobs are those that Caffe would be left with. The
-    others take its seed, its outputs, and any weights that the script may have changed.
+    others take its seed, its place in the data, its outputs, and any weights that have changed.
     """
 
     def __init__(self, group: scripts.ScriptGroup) -> None:
         self._group, self._size = group, group.place.size
-        self.repeats, self._name = self._size, ""
+        self.repeats, self._name = self._size, f"the script's solver {next(_solver_numbers)}"
+        self._alignment: Alignment | None = None
         self._revisions: list[int] = []
+        self._last_place: Place | None = None
         self._next_check = 1
         self._is_interrupted = False
         self._noted: set[str] = set()
 
     @contextmanager
     def building(self, job: JobSpec) -> Iterator[JobSpec]:
-        with self._together("makes a solver", job.seed) as seeds:
-            yield job.model_copy(update={"seed": seeds[0]})
-        self._name = f'the solver of "{job.name}"'
+        settings = job.solver.model_dump(exclude={"origin", "snapshot_prefix"})
+        own = job.seed, generators.digest(), {key: repr(each) for key, each in settings.items()}
+        with self._together("makes a solver", own) as gathered:
+            seeds, draws, all_settings = zip(*gathered, strict=True)
+            _require_same_settings(all_settings)
+            # A data layer may shuffle in its setup.
+            with leaders_generators(self._group) if len(set(draws)) > 1 else nullcontext():
+                yield job.model_copy(update={"seed": seeds[0]})
 
     def connect(self, replica: Replica) -> Communicator:
         link = self._open(replica, self._size - 1 - self._group.place.rank, self._size)
@@ -166,16 +179,21 @@ class _Ranks(_Linked):
     @contextmanager
     def stepping(self, call: str, rate: float) -> Iterator[None]:
         doing = f"calls {call} on {self._name} (iteration {self._replica.step}, lr {rate})"
-        own = self._weights_revisions() != self._revisions, self._inputs_digest()
+        self._alignment = self._alignment or Alignment(self._group, self._replica, self._note)
+        has_changed = self._weights_revisions() != self._revisions
+        own = has_changed, self._inputs_digest(), self._alignment.place()
         with self._together(doing, own) as gathered:
-            if any(has_changed for has_changed, _ in gathered):
+            changes, inputs, places = zip(*gathered, strict=True)
+            if any(changes):
                 self.share_weights()
-            if own[1] is not None and len({digest for _, digest in gathered}) == 1:
+            if inputs[0] is not None and len(set(inputs)) == 1:
                 self._note(
                     "the script fills the net's inputs alike on every worker, so they all do the "
                     "same work; use a data layer, or choose samples by caffe.solver_rank()"
                 )
-            yield
+            with self._alignment.aligned(places):
+                yield
+                self._last_place = self._alignment.place()
             self._check_now_and_then()
             self._revisions = self._weights_revisions()
 
@@ -206,7 +224,7 @@ class _Ranks(_Linked):
         """An exception reaches the script only if all ranks have it, and so could all go on."""
         group = self._group
         with self._interrupt_held_back():
-            gathered = group.meet(doing, value, begins=True)
+            gathered, self._last_place = group.meet(doing, value, begins=True), None
             before = self._link.started if self._link else 0
             try:
                 yield gathered
@@ -220,12 +238,16 @@ class _Ranks(_Linked):
                 after = f", after {count} exchanges" if count else ""
                 group.meet_failing(f"failed in a solver's work{after}", _report(error))
                 raise
-            own = self._is_interrupted, self._outputs() if group.place.rank == 0 else {}
-            is_interrupted, outputs = group.meet("has finished a solver's work", own)[0]
+            shown = self._outputs() if group.place.rank == 0 else {}
+            own = self._is_interrupted, shown, self._last_place
+            ends = group.meet("has finished a solver's work", own)
+        interruptions, outputs, places = zip(*ends, strict=True)
         if group.place.rank:
-            self._take_outputs(outputs)
-        if is_interrupted or self._is_interrupted:
+            self._take_outputs(outputs[0])
+        if interruptions[0] or self._is_interrupted:
             raise KeyboardInterrupt
+        if self._alignment and all(places):
+            self._alignment.review(places)
 
     @contextmanager
     def _interrupt_held_back(self) -> Iterator[None]:
@@ -286,6 +308,16 @@ class _Ranks(_Linked):
         if text not in self._noted:
             self._noted.add(text)
             _log.warning(f"note: {text}")
+
+
+def _require_same_settings(gathered: Sequence[dict[str, str]]) -> None:
+    for rank, settings in enumerate(gathered):
+        for key, first in gathered[0].items():
+            if settings[key] != first:
+                raise InputError(
+                    f"the workers have taken different paths: the solver's {key} is {first} on "
+                    f"worker 0, but {settings[key]} on worker {rank}; give all the same settings"
+                )
 
 
 def _report(error: BaseException) -> str:

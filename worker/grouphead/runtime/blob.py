@@ -2,8 +2,9 @@
 
 import math
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -14,6 +15,10 @@ from grouphead.errors import DeviceError, InputError
 from grouphead.ir.shapes import MAX_AXES, MAX_ELEMENTS, Shape, describe
 from grouphead.runtime.memory import SyncedMemory
 from grouphead.runtime.slot import Slot
+
+_Entry = TypeVar("_Entry")
+
+_HOW_TO_COPY = "copy the values, as in blob.data[...] = other.data, or use net.share_with"
 
 
 class Blob:
@@ -125,6 +130,47 @@ class Blob:
         if len(self.shape) > 4:
             raise InputError("num, channels, height and width need at most 4 axes; use shape")
         return (*self.shape, 1, 1, 1, 1)[axis]
+
+
+def _guarded(change: Callable[..., Any]) -> Any:
+    def method(self: "ParameterList", *arguments: Any, **options: Any) -> Any:
+        if self._is_fixed():
+            raise InputError(f"a layer's blobs cannot be replaced, added or moved; {_HOW_TO_COPY}")
+        return change(self, *arguments, **options)
+
+    return method
+
+
+class ParameterList(list[Blob]):
+    """A layer's blobs. Its net would not see a change to the list, so that is refused."""
+
+    def _is_fixed(self) -> bool:
+        return True
+
+    def __reduce__(self) -> Any:
+        """A copy belongs to no net."""
+        return list, (list(self),)
+
+    __setitem__, __delitem__ = _guarded(list.__setitem__), _guarded(list.__delitem__)
+    __iadd__, extend = _guarded(list.__iadd__), _guarded(list.extend)
+    append, insert = _guarded(list.append), _guarded(list.insert)
+    pop, remove, clear = _guarded(list.pop), _guarded(list.remove), _guarded(list.clear)
+    reverse, sort = _guarded(list.reverse), _guarded(list.sort)
+
+
+class ByName(OrderedDict[str, _Entry]):
+    """A net's blobs or parameters. It would not see an entry replaced, so that is refused."""
+
+    def __setitem__(self, name: str, entry: _Entry) -> None:
+        if self.get(name, entry) is not entry:
+            raise InputError(f'the net\'s "{name}" cannot be replaced; {_HOW_TO_COPY}')
+        super().__setitem__(name, entry)
+
+    def copy(self) -> Any:
+        return OrderedDict(self)
+
+    def __reduce__(self) -> Any:
+        return OrderedDict, (list(self.items()),)
 
 
 def blob_over(slot: Slot) -> Blob:

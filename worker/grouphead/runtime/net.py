@@ -22,7 +22,7 @@ from grouphead.formats.net_files import NetSource, load_net
 from grouphead.formats.weights import read_weights, write_weights
 from grouphead.ir.wiring import Value
 from grouphead.runtime.access import Access
-from grouphead.runtime.blob import Blob, blob_over
+from grouphead.runtime.blob import Blob, ByName, ParameterList, blob_over
 from grouphead.runtime.executor import BuildOptions, Executor, UnshapedExecutor
 from grouphead.runtime.memory import HostCopies
 from grouphead.runtime.partial import PartialPasses, explain_absence
@@ -144,14 +144,16 @@ class Net:
         self._inputs = [value.name for value in executor.graph.inputs]
         self.weight_report = executor.weight_report
         self.blobs: Mapping[str, Blob] = _Blobs(executor)
-        self.params: Mapping[str, list[Blob]] = {
-            node.name: [blob_over(executor.parameters.slots[use]) for use in uses]
-            for node, uses in executor.parameters.table.uses.items()
-        }
+        self.params: Mapping[str, list[Blob]] = ByName(
+            {
+                node.name: ParameterList(blob_over(executor.parameters.slots[use]) for use in uses)
+                for node, uses in executor.parameters.table.uses.items()
+            }
+        )
         self.layers: Sequence[AnyLayer] = [self._shown(node) for node in executor.graph.nodes]
 
     def _shown(self, node: Node) -> AnyLayer:
-        blobs = self.params.get(node.name, [])
+        blobs = self.params.get(node.name, ParameterList())
         if node.is_python:
             return self._executor.python_layers[node].instance
         if node.is_traced:

@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from grouphead.comm.base import Communicator, all_gather
+from grouphead.compiler.graph import Node
 from grouphead.errors import InputError
 from grouphead.ir.wiring import Value
 from grouphead.runtime.executor import Executor
+from grouphead.runtime.input.data_layers import MemoryPart
 from grouphead.runtime.slot import Slot
 from grouphead.user_code.attributes import carried_attributes
 
@@ -23,7 +25,7 @@ _STEPS_COMPARED = 3
 class Feed:
     """`data_layers` are the Python layers with no bottoms.
 
-    Unless one is `sharded` it may keep a cursor, so every worker runs it for every shard.
+    Those that are not `sharded` may keep `cursors`, so every worker runs them for every shard.
     A built-in data layer's place follows from the step, unless a script moves it too. Then
     `batches` says how many each has given, by the layer's position.
     """
@@ -32,18 +34,22 @@ class Feed:
         self._net = net
         self._loaders = [part.loader for part in net.sources]
         self.data_layers = [layer for node, layer in net.python_layers.items() if not node.bottoms]
-        self._cursors = [layer for layer in self.data_layers if not layer.instance.sharded]
+        self.cursors = [layer for layer in self.data_layers if not layer.instance.sharded]
         self._digests = {
             layer: hashlib.sha256() for layer in self.data_layers if layer.instance.sharded
         }
         self.batches: Counter[int] | None = None
         self._batches_before: Counter[int] = Counter()
         self._steps_seen = 0
+        self._first_attributes: dict[Node, dict[str, bytes]] = {}
         self._kept: dict[int, dict[Value, Slot]] = {}
 
     def run_only_own_shards(self) -> None:
         """For data layers that know their rank, and divide the samples among themselves."""
-        self._cursors = []
+        self.cursors = []
+        for part in self._net.data_layers.values():
+            if isinstance(part, MemoryPart):
+                part.is_private = True
 
     @property
     def seconds_waited(self) -> float:
@@ -60,14 +66,14 @@ class Feed:
         self._net.expect_shards(own)
         if self.batches is not None:
             self._batches_before = self.batches.copy()
-        for shard in range(total) if self._cursors else own:
+        for shard in range(total) if self.cursors else own:
             self._begin_pass(step, shard, total)
             self._count_batches(shard + 1)
             if shard in own:
                 self._net.load()
                 yield shard
             else:
-                for layer in self._cursors:
+                for layer in self.cursors:
                     layer.forward()
         self._count_batches(total)
 
@@ -106,6 +112,8 @@ class Feed:
     def compare_early_steps(self, communicator: Communicator, is_last: bool) -> None:
         """Called after each step. Stops a job whose workers all train on the same samples."""
         self._steps_seen += 1
+        if self._steps_seen == 1 and communicator.size > 1:
+            self._first_attributes = self._attributes()
         if self._steps_seen != _STEPS_COMPARED and (
             self._steps_seen > _STEPS_COMPARED or not is_last
         ):
@@ -125,11 +133,21 @@ class Feed:
                         layer=layer.node.name,
                     )
 
+    def _attributes(self) -> dict[Node, dict[str, bytes]]:
+        """A digest of each that a layer with bottoms carries from pass to pass."""
+        return {
+            node: {
+                name: hashlib.sha256(_numbers(vars(layer.instance).get(name))).digest()
+                for name in carried_attributes(type(layer.instance))
+            }
+            for node, layer in self._net.python_layers.items()
+            if node.bottoms
+        }
+
     def _compare_attributes(self, communicator: Communicator) -> None:
         """Workers exchange only `self.blobs`, so what a layer learns elsewhere drifts apart."""
-        for node, layer in self._net.python_layers.items():
-            for name in carried_attributes(type(layer.instance)) if node.bottoms else ():
-                digest = hashlib.sha256(_numbers(vars(layer.instance).get(name))).digest()
+        for node, digests in self._attributes().items():
+            for name, digest in digests.items():
                 if len(set(all_gather(digest, communicator, self._net.backend))) > 1:
                     logging.getLogger("grouphead").warning(
                         f'layer "{node.name}" seems to learn in self.{name}, which now differs '
@@ -137,6 +155,18 @@ class Feed:
                         "self.blobs and write its gradient to the diff, or use one worker"
                     )
                     break
+            else:
+                self._tell_of_counter(node, digests)
+
+    def _tell_of_counter(self, node: Node, digests: Mapping[str, bytes]) -> None:
+        """A layer for Caffe has no `step`, so what changes alike on all workers counts passes."""
+        moved = [name for name in digests if digests[name] != self._first_attributes[node][name]]
+        if moved and self._net.python_layers[node].instance._as_caffe:
+            logging.getLogger("grouphead").warning(
+                f'layer "{node.name}" seems to count its passes in self.{moved[0]}, but each '
+                "worker makes only its share of them, so the result depends on their number; go "
+                "by self.step, or use one worker"
+            )
 
 
 def _numbers(value: Any) -> bytes:

@@ -1,5 +1,6 @@
 """Runs Caffe's data layers. What one gives follows from the seed and the turn, with no cursor."""
 
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -82,14 +83,33 @@ class BoxPart(SourcePart):
 
 
 class MemoryPart(DataPart):
+    """`first` is the number of the turn that reads the first rows.
+
+    Workers with the same arrays divide the batches. If they are private, each reads all of its own.
+    """
+
     def __init__(self, node: Node, slots: Mapping[Value, Slot]) -> None:
         super().__init__(node, slots)
         self._shapes, _ = infer(node, [])
         self._arrays: Sequence[HostArray] = ()
-        self._first: int | None = None
+        self._digest: int | None = None
+        self.first, self._next, self.is_private = 0, 0, False
         self._shape_tops(self._shapes)
 
-    def set_arrays(self, data: Any, labels: Any) -> None:
+    @property
+    def batches(self) -> int:
+        return len(self._arrays[0]) // self._shapes[0][0] if self._arrays else 0
+
+    @property
+    def digest(self) -> int:
+        """Of the arrays as they were when it was first asked for."""
+        if self._digest is None:
+            self._digest = 0
+            for array in self._arrays:
+                self._digest = zlib.crc32(np.ascontiguousarray(array).data, self._digest)
+        return self._digest
+
+    def set_arrays(self, data: Any, labels: Any, next_turn: int) -> None:
         """The next pass starts at their first row. They are not copied, so later writes show."""
         arrays = np.asarray(data), np.asarray(labels)
         batch_size, *sample = self._shapes[0]
@@ -108,17 +128,22 @@ class MemoryPart(DataPart):
             raise self.node.spec.error(
                 f"{count} samples are not a multiple of batch_size {batch_size}; add or drop some"
             )
-        self._arrays, self._first = arrays, None
+        self._arrays, self._digest = arrays, None
+        self.first = self._next = next_turn
 
     def forward(self) -> None:
         if not self._arrays:
             raise self.node.spec.error(
                 "it has no data yet; call set_input_arrays, or use another kind of data layer"
             )
-        if self._first is None:
-            self._first = self._turn.number
+        turn = self._turn.number
+        # A callback may have set the arrays in a pass that was already counted.
+        self.first = min(self.first, turn)
+        if self.is_private:
+            self.first += max(turn - self._next, 0)
+        self._next = max(self._next, turn + 1)
         (data, labels), size = self._arrays, self._shapes[0][0]
-        start = (self._turn.number - self._first) * size % len(data)
+        start = (turn - self.first) * size % len(data)
         self._tops[0].set_data(data[start : start + size])
         # Caffe's labels have one axis when the net is built, and four after a pass.
         self._tops[1].set_data(labels[start : start + size].reshape(size, 1, 1, 1))

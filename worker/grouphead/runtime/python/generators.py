@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,26 @@ def keep() -> Callable[[], None]:
         np.random.set_state(numpys)
 
     return restore
+
+
+def export() -> list[Any]:
+    """Both states, as JSON can hold them."""
+    numpys: Any = np.random.get_state(legacy=False)
+    numpys["state"] = {key: np.asarray(each).tolist() for key, each in numpys["state"].items()}
+    return [random.getstate(), numpys]
+
+
+def adopt(exported: list[Any]) -> None:
+    (version, words, gauss), numpys = exported
+    random.setstate((version, tuple(words), gauss))
+    np.random.set_state(numpys)
+
+
+def digest() -> int:
+    """It is the same in all processes whose generators are at the same place."""
+    (_, words, _), numpys = export()
+    parts = (tuple(each) if isinstance(each, list) else each for each in numpys["state"].values())
+    return hash((words, numpys["has_gauss"], *parts))
 
 
 def branch(key: tuple[int, ...]) -> Callable[[], None]:

@@ -9,19 +9,24 @@ from typing import Any, Generic, TypeVar
 
 from grouphead.backends.base import Backend, Device
 from grouphead.errors import InputError
-from grouphead.runtime.blob import Blob, blob_over, parse_shape
+from grouphead.runtime.blob import Blob, ParameterList, blob_over, parse_shape
+from grouphead.runtime.memory import hook_device
 from grouphead.runtime.slot import Slot
 from grouphead.spec.net import Phase
 
 _Value = TypeVar("_Value")
 
 
-class BlobList(list[Blob]):
+class BlobList(ParameterList):
     """A layer's learnable parameters."""
 
     def __init__(self, backend: Backend) -> None:
         super().__init__()
-        self._backend = backend
+        self._backend, self._is_set_up = backend, False
+
+    def _is_fixed(self) -> bool:
+        """A change by the layer itself is found once its method returns."""
+        return self._is_set_up and hook_device.get() is None
 
     def add_blob(self, *shape: int | Sequence[int]) -> Blob:
         """Appends a zeroed parameter. Call it in `setup`."""

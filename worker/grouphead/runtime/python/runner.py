@@ -100,6 +100,7 @@ class PythonLayer:
         self._own = [self._parameter_slot(blob) for blob in self._context.blobs]
         self._parameters = [LayerParameter(own, self._hooks) for own in self._own]
         self._parameter_blobs = list(self._context.blobs)
+        self._context.blobs._is_set_up = True
 
     @property
     def initial_parameters(self) -> Sequence[Slot]:
