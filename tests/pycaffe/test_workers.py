@@ -453,6 +453,11 @@ def test_memory_data_loses_no_sample():
         give(solver, np.arange(8)[rank::2])
         show(solver, 3)
         show(solver, 5)
+        solver, refilled = solver_of(MEMORY), np.zeros(4)
+        give(solver, refilled)
+        solver.step(2)
+        refilled[:] = np.arange(8)[rank::2]
+        show(solver, 4)
         solver = solver_of(MEMORY)
         solver.add_callback(lambda: solver.iter or give(solver, np.arange(8)[rank::2]), int)
         show(solver, 2)
@@ -461,7 +466,7 @@ def test_memory_data_loses_no_sample():
     done = run()
     *counts, refusal = printed(done)
     six = [1, 1, 1, 1, 1, 1, 0, 0]
-    assert counts == [six, [2, 2, 1, 1, 1, 1, 0, 0], six, [2] * 8]
+    assert counts == [six, [2, 2, 1, 1, 1, 1, 0, 0], six, [2] * 8, [5] + [1] * 7]
     assert "a callback gave it other arrays on each worker" in refusal
     assert "note:" not in done.stderr
 

@@ -23,6 +23,8 @@ from grouphead.runtime.segment import LayerProgress
 from grouphead.runtime.slot import Slot
 from grouphead.spec.files import expand_path
 
+_SAMPLED = 256
+
 
 class DataPart:
     """A layer that moves samples into a net or out of it. `own` are the shards that it will see."""
@@ -102,12 +104,13 @@ class MemoryPart(DataPart):
 
     @property
     def digest(self) -> int:
-        """Of the arrays as they were when it was first asked for."""
+        """Of the whole arrays at first, and of a sample, since a script may refill them."""
         if self._digest is None:
             self._digest = 0
             for array in self._arrays:
                 self._digest = zlib.crc32(np.ascontiguousarray(array).data, self._digest)
-        return self._digest
+        samples = (array.flat[:: array.size // _SAMPLED + 1] for array in self._arrays)
+        return zlib.crc32(b"".join(each.tobytes() for each in samples), self._digest)
 
     def set_arrays(self, data: Any, labels: Any, next_turn: int) -> None:
         """The next pass starts at their first row. They are not copied, so later writes show."""
