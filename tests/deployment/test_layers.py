@@ -99,13 +99,26 @@ def opencv_computes(each):
 
 
 @pytest.mark.parametrize("each", [each for each in CASES if each.type not in _ONLY_OURS], ids=str)
-def test_a_caffe_export_gives_our_outputs(each, tmp_path):
+def test_a_caffe_export_gives_our_outputs(each, tmp_path, caplog):
     files, net, inputs = one_layer(tmp_path, each)
     written, want = grouphead.export(out=tmp_path, to="caffe", **files).files, net.forward(inputs)
     assert_agrees(grouphead.Net(*written, device="reference").forward(inputs), want)
     if opencv_computes(each):
         got = run_opencv(written, inputs, "y0")
         assert_agrees({"y0": got.ravel()}, {"y0": want["y0"].ravel()})
+        assert "OpenCV cannot run" not in caplog.text
+    elif each.type != "Scale":
+        assert "for OpenCV, export to ONNX" in caplog.text
+
+
+def test_a_note_names_a_forks_layer_that_opencv_lacks(tmp_path, caplog):
+    pooling = {"name": "p", "type": "Pooling", "top": ["p", "mask"], "kernel_size": 2, "stride": 2}
+    layers = [pooling, {"name": "u", "type": "Upsample", "bottom": ["p", "mask"], "scale": 2}]
+    files, _ = write_net(tmp_path, declared(layers, data=(1, 1, 4, 4)))
+    written = grouphead.export(out=tmp_path, to="caffe", **files).files
+    assert 'OpenCV cannot run layer "u", since its Caffe reader has no Upsample' in caplog.text
+    with pytest.raises(Exception, match='of type "Upsample"'):
+        run_opencv(written, {"data": np.ones((1, 1, 4, 4), np.float32)})
 
 
 def test_caffe_refuses_the_layers_that_it_lacks_at_once(tmp_path):

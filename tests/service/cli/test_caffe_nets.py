@@ -43,7 +43,9 @@ def test_a_stage_selects_layers_and_an_output_of_many_numbers_has_a_line_for_eac
     (tmp_path / "net.prototxt").write_text(NET + extra)
     flags = "-model net.prototxt -weights w.caffemodel -iterations 3 -stage a,b"
     assert main(["caffe", "test", *flags.split()]) == 0
-    means = [float(line[4:]) for line in messages(capsys.readouterr().err) if line[:4] == "p = "]
+    stderr = capsys.readouterr().err
+    assert re.findall(r'no layer names the stage "(.)"', stderr) == ["b"]
+    means = [float(line[4:]) for line in messages(stderr) if line[:4] == "p = "]
     assert (len(means), sum(means)) == (9, pytest.approx(3, 1e-4))
 
 

@@ -33,7 +33,7 @@ from grouphead.runtime.net import Net
 from grouphead.spec.base import Origin
 from grouphead.spec.data import DataSpec, SourceSpec, Transform
 from grouphead.spec.files import StrPath, expand_path, read_text
-from grouphead.spec.net import LayerSpec, NetSpec, Phase
+from grouphead.spec.net import LayerSpec, NetSpec, Phase, note_unknown_stages
 from grouphead.spec.solver import StateChange
 from grouphead.spec.validation import validate
 from grouphead.spec.yaml_text import parse_yaml
@@ -154,14 +154,8 @@ def unwritable(path: Path, error: OSError) -> InputError:
 
 
 def _at_stage(net: NetSpec, stage: str | Sequence[str], level: int | None) -> NetSpec:
-    """A misspelt stage would silently give another net."""
     stages = (stage,) if isinstance(stage, str) else tuple(stage)
-    rules = [rule for layer in net.layers for rule in (*layer.include, *layer.exclude)]
-    known = dict.fromkeys(name for rule in rules for name in (*rule.stage, *rule.not_stage))
-    for name in stages:
-        if name not in known:
-            advice = suggest(name, known) if known else "the net has no stages"
-            logging.getLogger("grouphead").warning(f'no layer names the stage "{name}"; {advice}')
+    note_unknown_stages(net, stages)
     return net.model_copy(
         update={"state": StateChange(level=level, stage=stages).applied_to(net.state)}
     )

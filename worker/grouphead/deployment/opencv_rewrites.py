@@ -22,6 +22,11 @@ _FOLDING = ("Convolution", "Deconvolution", *_AFFINE)
 _SAME_SHAPE = {"shape": [0], "num_axes": 1}
 _NEGLIGIBLE_EPS = 1e-8
 
+_MISSING_TYPES = {
+    *("ArgMax", "BatchReindex", "Bias", "Clip", "Embed", "Im2col", "LSTM", "LSTMUnit"),
+    *("MarginInnerProduct", "Parameter", "RNN", "Reduction", "SPP", "Threshold", "Upsample"),
+}
+
 
 def for_opencv(layers: Sequence[CaffeLayer]) -> list[CaffeLayer]:
     rewritten: list[CaffeLayer] = []
@@ -32,15 +37,34 @@ def for_opencv(layers: Sequence[CaffeLayer]) -> list[CaffeLayer]:
 
 
 def opencv_notes(layers: Sequence[CaffeLayer]) -> Iterator[str]:
-    """For the layers of which OpenCV may give wrong results with no error."""
+    """For the layers of which OpenCV may give wrong results with no error, or none at all."""
     shapes = {top: s for each in layers for top, s in zip(each.top, each.top_shapes, strict=False)}
-    names: dict[str, list[str]] = {}
+    names: dict[tuple[str, str], list[str]] = {}
     for layer in layers:
         if cause := _fault(layer, shapes):
-            names.setdefault(cause, []).append(f'"{layer.name}"')
-    for cause, found in names.items():
+            names.setdefault(("would misread", cause), []).append(f'"{layer.name}"')
+        elif cause := _lack(layer):
+            names.setdefault(("cannot run", cause), []).append(f'"{layer.name}"')
+    for (outcome, cause), found in names.items():
         listed = ", ".join(found[:3]) + f" and {len(found) - 3} more" * (len(found) > 3)
-        yield f"OpenCV would misread layer {listed}, since {cause}; for OpenCV, export to ONNX"
+        yield f"OpenCV {outcome} layer {listed}, since {cause}; for OpenCV, export to ONNX"
+
+
+def _lack(layer: CaffeLayer) -> str | None:
+    kind, options = layer.type, layer.options
+    if kind in _MISSING_TYPES:
+        return f"its Caffe reader has no {kind}"
+    if kind == "Pooling" and options.get("pool") == "STOCHASTIC":
+        return "it has no stochastic pooling"
+    is_padded = options.get("pad_beg") or options.get("pad_end")
+    if kind == "Interp" and (is_padded or len(layer.bottom) > 1):
+        return "its Interp takes neither padding nor a second bottom"
+    if kind in ("Convolution", "Deconvolution") and layer.settings:
+        if layer.settings.axis % len(layer.bottom_shape) != 1:
+            return "its convolutions have their channels on axis 1"
+        if kind == "Deconvolution" and len(layer.bottom_shape) != 4:
+            return "its deconvolutions are 2-D"
+    return None
 
 
 def _fault(layer: CaffeLayer, shapes: Mapping[str, Shape]) -> str | None:

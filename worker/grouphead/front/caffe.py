@@ -39,7 +39,7 @@ from grouphead.runtime.net import Net
 from grouphead.spec.base import Origin
 from grouphead.spec.files import expand_path
 from grouphead.spec.job import JobSpec
-from grouphead.spec.net import NetSpec, Phase
+from grouphead.spec.net import NetSpec, Phase, note_unknown_stages
 from grouphead.spec.solver import StateChange
 
 _LOG = logging.getLogger("grouphead")
@@ -241,6 +241,7 @@ def _place(solver: SolverJob, flag: GpuFlag) -> tuple[JobSpec, list[HostDevice]]
 def _read_net(model: str, flags: CaffeFlags) -> NetSpec:
     path = expand_path(model)
     net = with_data_found(load_net(path), path)
+    note_unknown_stages(net, flags.state.stage)
     return net.model_copy(update={"state": flags.state.applied_to(net.state)})
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import logging
+from collections.abc import Iterable
 from enum import IntEnum
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from grouphead.errors import InputError
+from grouphead.errors import InputError, suggest
 from grouphead.spec.base import Lower, Name, Origin, Placed, Repeated, Spec, Upper
 from grouphead.spec.forks import ForkName
 
@@ -158,3 +160,13 @@ class NetSpec(Placed):
     def is_from_caffe(self) -> bool:
         """Caffe's files have this default, and it stays with them in jobs and output folders."""
         return self.default_filler == "constant"
+
+
+def note_unknown_stages(net: NetSpec, stages: Iterable[str]) -> None:
+    """A misspelt stage would silently give another net."""
+    rules = [rule for layer in net.layers for rule in (*layer.include, *layer.exclude)]
+    known = dict.fromkeys(name for rule in rules for name in (*rule.stage, *rule.not_stage))
+    for name in stages:
+        if name not in known:
+            advice = suggest(name, known) if known else "the net has no stages"
+            logging.getLogger("grouphead").warning(f'no layer names the stage "{name}"; {advice}')

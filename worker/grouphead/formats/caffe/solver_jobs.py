@@ -17,7 +17,7 @@ from grouphead.spec.base import Origin, PositiveCount, Spec
 from grouphead.spec.documents import Document
 from grouphead.spec.files import StrPath, expand_path, read_text
 from grouphead.spec.job import JobSpec
-from grouphead.spec.net import NetSpec, NetState, Phase
+from grouphead.spec.net import NetSpec, NetState, Phase, note_unknown_stages
 from grouphead.spec.solver import SolverSpec, StateChange
 from grouphead.spec.validation import validate
 
@@ -167,6 +167,7 @@ def _read_nets(parsed: Parsed, path: Path, flags: StateChange) -> tuple[NetSpec,
     written = [plain_fields(each) for each in (message.train_state, *message.test_state)]
     written += [{}] * (1 + len(tests) - len(written))
     changes = [StateChange(level=w.get("level"), stage=w.get("stage", ())) for w in written]
+    note_unknown_stages(train, flags.stage)
     level = changes[0].level if flags.level is None else flags.level
     changes[0] = StateChange(level=level, stage=changes[0].stage + flags.stage)
     nets, roles = [train, *tests], ["train"] + ["test"] * len(tests)
