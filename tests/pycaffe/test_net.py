@@ -158,7 +158,9 @@ def test_weights_are_saved_in_caffes_two_formats():
     net = net_of(two_layers())
     net.save("binary")
     net.save_hdf5("hdf5")
-    (stored, _) = caffe_pb2.NetParameter.FromString(Path("binary").read_bytes()).layer
+    layers = caffe_pb2.NetParameter.FromString(Path("binary").read_bytes()).layer
+    assert [each.type for each in layers] == ["Input", "InnerProduct", "ReLU", "InnerProduct"]
+    stored = layers[1]
     assert_close(caffe.io.blobproto_to_array(stored.blobs[0]), net.params[stored.name][0].data)
     with h5py.File("hdf5") as file:
         assert_close(file["data/out/1"][...], net.params["out"][1].data)
