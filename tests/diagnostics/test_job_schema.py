@@ -71,6 +71,7 @@ def test_a_resolved_job_is_valid():
         (job_with("type: Pooling, pool: MEDIAN, kernel_size: 2"), False),
         (job_with("type: Relu7"), False),
         (job_with(solver="momentum: 1.5"), False),
+        (job_with(solver="momentum: 1.5, unusual_values: true"), True),
         (job_with(more="data: {train: {format: npz, data: a.npz}}"), False),
         (job_with(more="origin: {}"), False),
     ],

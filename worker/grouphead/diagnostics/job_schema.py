@@ -5,6 +5,7 @@ It describes YAML as people write it, which is looser than the models: see `_Wri
 
 import inspect
 import json
+import math
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -17,6 +18,7 @@ from grouphead.formats.job_files import FORMAT_VERSION
 from grouphead.layers.registry import layer_types
 from grouphead.spec.job import JobSpec
 from grouphead.spec.net import LAYER_KEYS
+from grouphead.spec.solver import USUAL_RANGES
 
 Schema = JsonSchemaValue
 
@@ -48,6 +50,7 @@ def _job_schema() -> Schema:
     options = {name: references[name, "validation"] for name in types}
     definitions["Layer"] = _layer(definitions, options)
     definitions["Net"] = _net(definitions.pop("NetSpec"))
+    definitions["SolverSpec"] |= _usual_values()
     del definitions["Origin"]
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
@@ -56,6 +59,18 @@ def _job_schema() -> Schema:
         "description": "A net, its data, and how to train it.",
         "$defs": definitions,
     }
+
+
+def _usual_values() -> Schema:
+    ranges = {
+        name: {"minimum": least} | ({"exclusiveMaximum": limit} if limit < math.inf else {})
+        for name, (least, limit) in USUAL_RANGES.items()
+    }
+    are_allowed = {
+        "properties": {"unusual_values": {"const": True}},
+        "required": ["unusual_values"],
+    }
+    return {"if": are_allowed, "else": {"properties": ranges}}
 
 
 def _layer(definitions: dict[str, Schema], options: dict[str, Schema]) -> Schema:

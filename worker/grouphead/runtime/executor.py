@@ -24,6 +24,7 @@ from grouphead.ir.ops import PooledMap, UnpooledLoop
 from grouphead.ir.shapes import Shape, describe
 from grouphead.ir.wiring import Value
 from grouphead.layers.base import DeclaredParameter
+from grouphead.layers.normalization import BatchNorm
 from grouphead.runtime.caffe_memory import CaffeMemory, ViewLayer
 from grouphead.runtime.input.data_layers import DataPart, SourcePart, create_part
 from grouphead.runtime.input.sources import NetData, allow_gaps, check_labels
@@ -409,7 +410,10 @@ class UnshapedExecutor(Executor):
                 for top, shape in zip(node.tops, node.layer.top_shapes([], 1), strict=True):
                     self.slots[top].reshape(shape)
         return {
-            node: [DeclaredParameter(shape, None) for shape in self._shapes.get(node.name, ())]
+            node: [
+                DeclaredParameter(shape, None, is_statistic=isinstance(node.layer, BatchNorm))
+                for shape in self._shapes.get(node.name, ())
+            ]
             for node in self.graph.nodes
         }
 

@@ -86,8 +86,10 @@ def _can_join(
     outputs = [frame.roles[member.out] for member in (*group, op)]
     full = {x.storage for x in (*theirs, *op.reads(), op.out) if frame.roles[x] == "full"}
     shared = {x.storage for x in theirs if frame.roles[x] in ("full", "row")}
+    # Sums of rows that share nothing may all be needed by one map, which can then join them.
+    are_only_sums = isinstance(op, Reduce) and set(outputs) == {"row"}
     return (
-        (not group or any(tensor.storage in shared for tensor in op.reads()))
+        (not group or are_only_sums or any(tensor.storage in shared for tensor in op.reads()))
         and outputs.count("column") <= _MOST_COLUMN_SUMS
         and len(full) <= _MOST_FULL_TENSORS
     )
