@@ -18,6 +18,7 @@ NO_GRADIENT = [
     "MemoryData",
     "Silence",
     "Threshold",
+    "WindowData",
 ]
 """The types that never run backward."""
 
