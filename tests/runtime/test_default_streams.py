@@ -179,7 +179,7 @@ ONES = layer("x", "DummyData", shape=[[2, 3]], data_filler=[{"type": "constant",
 def test_a_solvers_callback_changes_the_gradients(cuda_device, stream, tmp_path):
     product = layer("y", "InnerProduct", num_output=1, bias_term=False, loss_weight=1)
     solver = grouphead.Solver(job_of(tmp_path, [ONES, product]), device=cuda_device)
-    callbacks = _Callbacks(solver.net)
+    callbacks = _Callbacks(solver.net, solver.test_nets)
     add_hook(solver, callbacks)
     [weights] = solver.net.params["y"]
     before, pointer = weights.data.copy(), weights.gpu_diff_ptr
@@ -197,6 +197,27 @@ def test_the_gradient_check_and_the_audit_pass_such_a_layer(cuda_device, stream,
     statuses = {each.check: each.status for each in findings.findings}
     assert statuses["gradient"] == statuses["devices"] == "passed"
     assert "failed" not in statuses.values()
+
+
+def test_a_gradient_that_forward_writes_only_in_later_passes_counts(device):
+    class StartsLate(SameShape):
+        passes = 0
+
+        def forward(self, bottom, top):
+            self.passes += 1
+            diff = bottom[0].device_diff
+            if self.passes > 4:
+                diff[...] = self.passes
+
+        def backward(self, top, propagate_down, bottom):
+            bottom[0].device_diff[...] += 0.5
+
+    layers = [inputs(x=X.shape), python("y", StartsLate)]
+    net, found = Net(layers, device=device, force_backward=True), []
+    for _ in range(6):
+        net.forward(x=X)
+        found.append(net.backward(y=X)["x"].max())
+    assert found == [0.5, 0.5, 0.5, 0.5, 5.5, 6.5]
 
 
 def test_a_hook_costs_two_events_and_no_wait_by_the_host(emulator, monkeypatch):

@@ -82,8 +82,8 @@ def test_a_missing_space_is_named():
         ("{format: nzp}", 'train.format cannot be "nzp"; did you mean "npz"?'),
         (
             "{path: a}",
-            'train needs a "format"; choose from idx, npz, cifar, lmdb, hdf5, image_list, '
-            "image_folder, python",
+            'train needs a "format"; choose from idx, npz, cifar, lmdb, leveldb, hdf5, '
+            "image_list, image_folder, python",
         ),
         ("{format: npz}", 'key "path" in train is missing; add it'),
         (

@@ -12,6 +12,9 @@ from grouphead.backends.base import HostArray
 from grouphead.runtime.memory import SyncedMemory
 from grouphead.runtime.slot import Slot
 
+_LOOKS_ON_A_GPU = 2
+"""Those in `setup` and in the first pass, which may write a gradient once and for all."""
+
 
 @dataclass
 class Hooks:
@@ -59,12 +62,21 @@ class BottomDiff(Watcher):
     """If it is a blob's own, it is not cleared until `backward` first asks for it.
 
     So what a script has put there stays, under a layer that passes no gradient.
+
+    On a GPU, looking at a diff makes the host wait. So a private one that the first hooks left
+    alone is from then on cleared before the early hooks, and `backward` gets it as they leave it.
     """
 
     def __init__(self, hooks: Hooks, *, is_private: bool) -> None:
         super().__init__(hooks)
         self.is_written_early, self.is_used = False, is_private
         self._before: HostArray | None = None
+        self._is_private, self._looks, self._is_cleared = is_private, 0, False
+
+    def before_backward(self, memory: SyncedMemory) -> None:
+        if self.is_used and not (self.is_written_early or self._is_cleared):
+            memory.fill(0)
+        self._is_cleared = False
 
     def __call__(self, memory: SyncedMemory) -> None:
         if self._hooks.running == "backward":
@@ -75,10 +87,15 @@ class BottomDiff(Watcher):
             super().__call__(memory)
 
     def open(self, memory: SyncedMemory) -> None:
-        self._before = memory.read()
+        if self._is_private and memory.backend.device.is_gpu and self._looks == _LOOKS_ON_A_GPU:
+            memory.fill(0)
+            self._is_cleared = True
+        else:
+            self._before, self._looks = memory.read(), self._looks + 1
 
     def close(self, memory: SyncedMemory) -> None:
-        assert self._before is not None
+        if self._before is None:
+            return
         self.is_written_early = not np.array_equal(self._before, memory.read(), equal_nan=True)
         self.is_used |= self in self._hooks.kept
         self._before = None
@@ -96,7 +113,8 @@ class ParameterDiff(Watcher):
         memory.fill(0)
 
     def close(self, memory: SyncedMemory) -> None:
-        self.is_added = bool(memory.values().any())
+        # On a GPU, adding zeros costs less than waiting to learn that they are zeros.
+        self.is_added = memory.backend.device.is_gpu or bool(memory.values().any())
         if self.is_added and self.real is not None:
             self.real.assign(memory, add=True)
 

@@ -143,8 +143,7 @@ class PythonLayer:
         if wanted is None:
             return
         for slot, watcher in self._bottom_diffs.items():
-            if watcher.is_used and not watcher.is_written_early:
-                slot.diff.fill(0)
+            watcher.before_backward(slot.diff)
         for parameter in self._parameters:
             parameter.before_backward()
         for diff, spare in self._spare_diffs.items():
