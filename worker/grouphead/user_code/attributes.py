@@ -7,12 +7,22 @@ a blob. A cache from forward for backward fails the second test, and a total for
 import ast
 import inspect
 import textwrap
+import threading
 from collections import defaultdict
 from collections.abc import Iterator
+from types import FunctionType
 
 _HOOKS = ("reshape", "forward", "backward", "forward_gpu", "backward_gpu")
 _ARRAYS = ("data", "diff", "device_data", "device_diff")
 _BLOBS = "a blob"
+
+_parsing = threading.Lock()
+"""Python 3.11's parser raises a SystemError if two threads are inside it."""
+
+
+def syntax_of(function: FunctionType) -> ast.AST:
+    with _parsing:
+        return ast.parse(textwrap.dedent(inspect.getsource(function)))
 
 
 def carried_attributes(layer_class: type) -> list[str]:
@@ -110,6 +120,6 @@ def _definitions(layer_class: type, method: str) -> Iterator[ast.AST]:
     for base in layer_class.__mro__:
         if inspect.isfunction(function := vars(base).get(method)):
             try:
-                yield ast.parse(textwrap.dedent(inspect.getsource(function)))
+                yield syntax_of(function)
             except (OSError, SyntaxError):
                 continue  # It has no source of its own, as in an interactive session.

@@ -5,11 +5,12 @@ It errs towards yes, since the only cost of that is a test which the workers can
 
 import ast
 import inspect
-import textwrap
 from collections.abc import Iterable
 from types import FunctionType, ModuleType
 
 import numpy as np
+
+from grouphead.user_code.attributes import syntax_of
 
 _READING_METHODS = {*dir(np.ndarray), *dir(str), "get", "items", "keys", "values"}
 """These change nothing, if what they return is used."""
@@ -47,7 +48,7 @@ class _Walk(ast.NodeVisitor):
         for function in [each for each in functions if each not in self._stack][:1]:
             outer, self._aliases = self._aliases, {}
             self._stack.append(function)
-            self.visit(ast.parse(textwrap.dedent(inspect.getsource(function))))
+            self.visit(syntax_of(function))
             self._stack.pop()
             self._aliases = outer
 
