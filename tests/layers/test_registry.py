@@ -6,6 +6,7 @@ from grouphead.ir.ops import Map
 from grouphead.layers import registry
 from grouphead.layers.activations import ReLU
 from grouphead.layers.base import LayerType
+from grouphead.layers.external import Python
 from grouphead.layers.registry import layer_types, register
 
 
@@ -50,4 +51,6 @@ def test_no_built_in_layer_lacks_its_decorator():
         return {leaf for c in built_in_subclasses(base) for leaf in leaves(c)} or {base}
 
     registered = set(layer_types().values())
-    assert leaves(LayerType) - registered == set()
+    # What runs for a type such as MultiBoxLoss is a Python layer that takes its name.
+    stand_ins = {each for each in Python.__subclasses__() if each.__name__ in layer_types()}
+    assert leaves(LayerType) - registered - stand_ins == set()
