@@ -312,7 +312,11 @@ def serve():
             child = os.fork()
             if not child:
                 os.dup2(os.open("log", os.O_WRONLY | os.O_CREAT), 2)
-                Path("answer").write_text(encode(*run(caffe, json.loads(line))))
+                try:
+                    Path("answer").write_text(encode(*run(caffe, json.loads(line))))
+                except Exception:
+                    traceback.print_exc()
+                    os._exit(1)
                 os._exit(0)
             failed = os.waitpid(child, 0)[1]
             text = Path("log" if failed else "answer").read_text()
