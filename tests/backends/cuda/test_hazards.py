@@ -40,7 +40,7 @@ def moved(case, by=1):
         return replace(each, storage=twins[each.storage], offset=each.offset + by)
 
     given = {move(each): draw for each, draw in case.given.items()}
-    return Case(case.name, tuple(op.with_tensors(move) for op in case.ops), given)
+    return replace(case, ops=tuple(op.with_tensors(move) for op in case.ops), given=given)
 
 
 def over(cases):

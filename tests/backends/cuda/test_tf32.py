@@ -53,7 +53,9 @@ def test_a_product_loses_only_the_rounding_of_its_operands(cuda_device, case):
     def read(tensor):
         return before[tensor.storage][_addresses(tensor)].astype(np.float64)
 
-    sums_of_sizes = ORACLES[type(op)](op, lambda tensor: abs(read(tensor)))
+    # A ceiling caps the result, and not the terms whose rounding is in it.
+    uncapped = replace(op, ceiling=None) if isinstance(op, ops.ConvForward) else op
+    sums_of_sizes = ORACLES[type(op)](uncapped, lambda tensor: abs(read(tensor)))
     for tensor, expected in ORACLES[type(op)](op, read).items():
         error = abs(after[tensor.storage][_addresses(tensor)] - expected)
         assert (error <= (TERM_ERROR + TOLERANCES[type(op)]) * sums_of_sizes[tensor]).all()

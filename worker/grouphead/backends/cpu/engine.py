@@ -123,6 +123,8 @@ class Engine:
         plan = self._plan(kind, self.handle, *arguments, self._attributes(attributes))
         if plan.implementation.startswith(_SLOW_IMPLEMENTATIONS):
             raise UnsupportedError(f"oneDNN has only {plan.implementation} for this {kind}")
+        if attributes.add and plan.implementation.endswith(":sse41"):
+            raise UnsupportedError("oneDNN's SSE4.1 code can crash as it adds to its output")
         return plan
 
     def reorder(self, source: Handle, target: Handle, *, add: bool = False) -> PrimitiveDescriptor:

@@ -19,9 +19,10 @@ def check_devices(recorded: RecordedLayer, backend: Backend) -> Outcome:
     if not backend.device.is_gpu:
         return "skipped", "the job is being checked on the CPU"
     gpu = Harness(recorded.subject, backend)
-    if not _defines(gpu.instance, "forward"):
+    layer = None if gpu.node.is_traced else gpu.instance
+    if layer is not None and not _defines(layer, "forward"):
         return "skipped", "it has no forward for the CPU"
-    if not _defines(gpu.instance, "backward"):
+    if layer is not None and not _defines(layer, "backward"):
         recorded = replace(recorded, runs_backward=False)
     rng = np.random.default_rng(recorded.subject.seed)
     point = off_initial_values(gpu, recorded.fullest_point, rng)
@@ -35,7 +36,7 @@ def check_devices(recorded: RecordedLayer, backend: Backend) -> Outcome:
     ours, theirs = on_cpu[differing], on_gpu[differing]
     hook = "forward" if differing.startswith("top") else "backward"
     advice = f"make {hook} and {hook}_gpu agree"
-    if not hasattr(gpu.instance, f"{hook}_gpu"):
+    if not hasattr(layer, f"{hook}_gpu"):
         advice = f"see where {hook} depends on the device"
     if ours.shape != theirs.shape:
         return "failed", f"{differing} has another shape on the GPU than on the CPU; {advice}"
