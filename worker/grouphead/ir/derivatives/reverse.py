@@ -53,8 +53,11 @@ class _Sum:
 
     def put_off(self, view: Tensor, term: Expr) -> None:
         # All views of a storage have one hash. Offsets tell them apart, but a symbol has no hash.
-        key = view.offset if type(view.offset) is int else None
-        self.pending.setdefault((key, view), []).append(term)
+        if type(view.offset) is int:
+            key = (None if (None, view) in self.pending else view.offset), view
+        else:
+            key = next((each for each in self.pending if each[1] == view), (None, view))
+        self.pending.setdefault(key, []).append(term)
 
     def start_from(self, other: Storage, value: Storage) -> None:
         self.put_off(whole(value), _in(other, whole(value)))
