@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import os
+import signal
 import sys
 import tempfile
 
@@ -102,3 +103,9 @@ def _device_name(request):
 def _require_emulator():
     if obstacle := installation.obstacle():
         pytest.skip(obstacle)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _children_hear_ctrl_c():
+    """A shell's background job ignores SIGINT, and so would every process that a test starts."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
