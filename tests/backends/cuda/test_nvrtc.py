@@ -124,7 +124,11 @@ def compile_and_check(launches, architecture):
         assert passed == {tuple(_PARAMETER.findall(parameters))}, name
         assert "warning" not in report, report
         # Local memory would mean that a loop was not unrolled, or that registers ran out.
-        assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", report)) == {"0"}, report
+        # CUDA's own sine and cosine keep a small table there, for arguments over 100,000.
+        tables = {"32"} if re.search(r"function::(sin|cos)\b", source) else set()
+        assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, report
+        assert re.findall(r"(\d+) bytes stack frame", report), report
+        assert set(re.findall(r"(\d+) bytes stack frame", report)) <= {"0", *tables}, report
     return compiled
 
 

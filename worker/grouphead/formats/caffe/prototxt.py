@@ -216,7 +216,7 @@ class _Scanner:
             if field.type == FieldDescriptor.TYPE_BOOL:
                 return str(text_format.ParseBool(word.lower())).lower()
             if is_real:
-                return repr(text_format.ParseFloat(word))
+                return repr(text_format.ParseFloat(word.lower()))
             return str(_whole_number(field, word))
         except ValueError:
             kind = "a number" if is_real else _integer_or_boolean(field)

@@ -45,7 +45,7 @@ struct Inputs {
 // A thread reads for all of its turns before it writes, so that the reads overlap. The compiler
 // cannot arrange that, since an output may be one of the inputs.
 #define TAKE_TURNS(walk, start, first, step, sums)                                  \
-    Inputs in[TURNS];                                                               \
+    [[maybe_unused]] Inputs in[TURNS];                                              \
     Offsets at[TURNS];                                                              \
     _Pragma("unroll") for (int turn = 0; turn < TURNS; ++turn) {                    \
         if (first + turn * step >= walk.count) continue;                            \
