@@ -24,6 +24,11 @@ layer { name: "accuracy" type: "Accuracy" bottom: "ip" bottom: "label" top: "acc
 layer { name: "loss" type: "SoftmaxWithLoss" bottom: "ip" bottom: "label" top: "loss" }
 """
 _SOLVER = 'net: "net.prototxt" base_lr: 0.1 max_iter: 2 display: 2 test_iter: 1 test_interval: 2'
+_SCRIPT = """import caffe
+solver = caffe.SGDSolver("solver.prototxt")
+solver.step(1)
+solver.net.save("scripted.caffemodel")
+"""
 
 _DIGITS = "grouphead init digits\n"
 _IMAGES = "python make_images.py\n"
@@ -57,6 +62,7 @@ def reader(tmp_path):
         (tmp_path / name).symlink_to(ROOT / name)
     (tmp_path / "net.prototxt").write_text(_NET)
     (tmp_path / "solver.prototxt").write_text(_SOLVER)
+    (tmp_path / "solve.py").write_text(_SCRIPT)
     save_files("docs/tutorial.md", tmp_path)
     inherited = ("GROUPHEAD_", "MAKE")
     env = {key: value for key, value in environment().items() if not key.startswith(inherited)}
@@ -74,6 +80,7 @@ def test_the_readme(reader):
     assert len(accuracies) == 2
     assert min(map(float, accuracies)) >= 0.97
     assert (folder / "solver_iter_2.caffemodel").exists()
+    assert (folder / "scripted.caffemodel").exists()
 
 
 @pytest.mark.slow
