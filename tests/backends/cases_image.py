@@ -100,7 +100,8 @@ def convolution_cases(name, last, shape, filters, kernel, stride, pad, dilation,
             yield Case(f"{label}-relu", (replace(forward, relu=True),))
         if label in ("lenet", "pointwise", "groups", "depthwise"):
             yield Case(f"{label}-relu-nan", (replace(forward, relu=True),), {bias: _with_nans})
-            capped = replace(forward, relu=True, ceiling=0.75)
+            # About one deviation of the sums, so that the results keep the sums' own scale.
+            capped = replace(forward, relu=True, ceiling=round((weights.size / filters) ** 0.5))
             yield Case(f"{label}-capped-nan", (capped,), {bias: _with_nans})
             yield Case(f"{label}-relu-infinite", (replace(forward, relu=True),), {bias: _infinite})
             yield Case(f"{label}-capped-infinite", (capped,), {bias: _infinite})

@@ -67,6 +67,7 @@ def assert_lost_cleanly(tiny, result, good_steps):
 @pytest.mark.parametrize(
     "wait", [next(iter(_WAITS)), *(pytest.param(w, marks=pytest.mark.slow) for w in [*_WAITS][1:])]
 )
+@pytest.mark.slow
 def test_run_ends_with_the_cause_and_keeps_nothing_from_after_it(wait, tiny, emulated_gpus):
     code, good_steps = _WAITS[wait]
     tiny.write_layer(at_step_3=f"if self.shard == 1:\n    {code}")

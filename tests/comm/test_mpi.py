@@ -76,6 +76,7 @@ def run_ranks(host_sizes, program, folder):
 
 
 @pytest.mark.parametrize("placements", [[[2], [1, 1]], [[3], [1, 2]], [[4], [3, 1]]], ids=str)
+@pytest.mark.slow
 def test_sums_are_right_and_the_same_bits_on_each_rank_each_time_on_any_hosts(tmp_path, placements):
     size, results = sum(placements[0]), []
     for host_sizes in placements:

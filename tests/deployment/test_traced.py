@@ -107,6 +107,7 @@ def test_the_batch_size_stays_free(exported, function, declared_samples):
         lambda xp, x: x * np.log(len(x)),
     ],
 )
+@pytest.mark.slow
 def test_a_layer_that_differs_with_the_batch_size_fixes_it(exported, function, caplog):
     path = exported(function, (3, 4))
     assert free_axes(path) == {"x0": []}

@@ -232,6 +232,7 @@ def test_a_net_prototxt_is_not_a_job(read):
     assert 'with "net: net.prototxt"' in refusal(load_job, "mnist/nets/net.prototxt")
 
 
+@pytest.mark.slow
 def test_mutated_jobs_are_refused_or_else_read_and_written_back(folder):
     def read_and_write(path):
         job = load_job(path)

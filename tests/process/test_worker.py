@@ -55,7 +55,9 @@ def test_a_worker_is_shielded_from_its_folder_and_keeps_no_token(tiny):
     result = tiny.run("--set=resources.threads=2", env={"GROUPHEAD_TOKEN": "mine"})
     assert result.returncode == 0, result.stderr
     for event in tiny.events(2):
-        assert sorted(event["variables"]) == ["GROUPHEAD_ADDRESS", "GROUPHEAD_WORKER_CORES"]
+        # The folder of caches is the one that the test run sets.
+        expected = ["GROUPHEAD_ADDRESS", "GROUPHEAD_CACHE_DIR", "GROUPHEAD_WORKER_CORES"]
+        assert sorted(event["variables"]) == expected
         assert not event["on_command_line"]
         assert not event["inherited"]
         assert event["threads"] == "2"

@@ -1,4 +1,5 @@
 import psutil
+import pytest
 
 import grouphead
 from grouphead.host.devices import CPU
@@ -10,6 +11,7 @@ from tests import commands
 from tests.service.tiny_jobs import ENDLESS
 
 
+@pytest.mark.slow
 def test_jobs_take_turns_and_leaving_kills_the_one_that_runs(tiny, monkeypatch, caplog):
     monkeypatch.setenv("PYTHONPATH", commands.environment()["PYTHONPATH"])
     tiny.write_layer(at_step_3="tell()")

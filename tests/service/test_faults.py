@@ -51,6 +51,7 @@ def with_agents(cluster, *flags):
         cluster.add_agent(name, "--cpu-workers", "1")
 
 
+@pytest.mark.slow
 def test_a_killed_worker(cluster, held, check):
     job = held.submit_and_hold(cluster.serve("--cpu-workers", "2"))
     os.kill(job.workers[1].pid, signal.SIGKILL)

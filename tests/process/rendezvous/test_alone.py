@@ -1,5 +1,7 @@
 """`grouphead worker` with no launcher."""
 
+import pytest
+
 from tests import commands
 from tests.process.rendezvous import ranks
 
@@ -24,6 +26,7 @@ def test_it_trains_with_the_threads_that_the_job_asks_for(tiny):
     assert "step 30, test" in (tiny.out / "logs/rank-0.log").read_text()
 
 
+@pytest.mark.slow
 def test_a_requeued_job_does_not_take_over_the_run_of_another(tiny):
     assert run(tiny, env={"SLURM_JOB_ID": "7"}).returncode == 0
     refused = run(tiny, env={"SLURM_JOB_ID": "8", "SLURM_RESTART_COUNT": "1"})

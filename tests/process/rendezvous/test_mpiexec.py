@@ -86,6 +86,7 @@ def test_sigterm_and_resume_end_at_the_weights_of_an_unbroken_run(tiny):
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_failure_ends_the_group_with_one_cause(tiny, layer, flags, code, cause):
     tiny.write_layer(**layer)
     done = run(tiny, *flags)

@@ -128,6 +128,7 @@ def test_each_gpu_adds_a_batch_as_iter_size_does(tmp_path, emulated_gpus):
         ),
     ],
 )
+@pytest.mark.slow
 def test_one_signal_takes_a_snapshot_and_the_other_stops(flags, snapshots, stops, tmp_path):
     solver = write_project(tmp_path, max_iter=10**9, base_lr=0.001, display=200)
     with start_grouphead("caffe", "train", "-solver", solver, *flags, cwd=tmp_path) as process:

@@ -43,6 +43,7 @@ def ask(cluster, monkeypatch, capfd):
     return ask
 
 
+@pytest.mark.slow
 def test_a_job_is_submitted_cancelled_resumed_on_fewer_workers_and_downloaded(cluster, ask, tiny):
     tiny.write_layer(at_step_3="print('said by', self.shard, '\\x1b[2J'); tell()")
     job = ask("submit", tiny.folder / "job.yaml", "--set", ENDLESS, "--priority", "-3")

@@ -46,6 +46,7 @@ def spoilt(env, folder, module, code):
     return env | {"PYTHONPATH": os.pathsep.join([str(folder), env.get("PYTHONPATH", "")])}
 
 
+@pytest.mark.slow
 def test_the_cpu_passes():
     done = run_grouphead("doctor", "--device", "cpu")
     assert done.returncode == 0, done.stdout

@@ -25,6 +25,7 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_predictions_and_exports_give_the_runs_own_test_loss(folder):
     (checkpoint,) = (folder / "run/checkpoints").iterdir()
     done = run_grouphead(

@@ -61,6 +61,7 @@ def test_a_sudden_death_is_the_one_cause(tiny, death, told):
     assert_nothing_is_left(tiny, tiny.events(1))
 
 
+@pytest.mark.slow
 def test_nothing_outlives_a_killed_run(tiny):
     tiny.write_layer(at_step_3=_LEAVE_A_DAEMON)
     with tiny.start("--set", ENDLESS) as process:

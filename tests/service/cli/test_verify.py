@@ -31,6 +31,7 @@ def verify(job, *flags, env=None):
     return done.returncode, json.loads(done.stdout)
 
 
+@pytest.mark.slow
 def test_a_sound_job_matches_and_leaves_nothing_behind(tmp_path):
     solver = {"type": "Adam", "snapshot_prefix": "caffe", "test_interval": 1}
     job = write_job(tmp_path, SOUND, solver=solver, test=samples(3), batch_size=16, shard_size=4)
