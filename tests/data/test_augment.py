@@ -53,6 +53,18 @@ def test_a_window_has_the_pixels_of_the_whole_resized_image(tmp_path, antialias,
 
 
 @pytest.mark.parametrize("antialias", [True, False])
+@pytest.mark.parametrize("stored", [(48, 64), (9, 12)])
+def test_bicubic_pixels_are_the_librarys_own(tmp_path, antialias, stored):
+    image = pixels(*stored, 3)
+    transform = {"resize": 18, "crop_size": 14, "antialias": antialias, "interpolation": "bicubic"}
+    whole = cv2.resize(image, (24, 18), interpolation=cv2.INTER_CUBIC)
+    if antialias:
+        whole = np.asarray(Image.fromarray(image).resize((24, 18), Image.Resampling.BICUBIC))
+    got = take(photo(tmp_path, image, transform=transform), [0], step=None)["data"]
+    np.testing.assert_array_equal(got[0].transpose(1, 2, 0), whole[2:16, 5:19])
+
+
+@pytest.mark.parametrize("antialias", [True, False])
 def test_a_random_resized_crop_is_its_box_resized(tmp_path, antialias):
     image, transform = pixels(40, 60, 3), {"crop_size": 16, "antialias": antialias}
     source = photo(tmp_path, image, transform=transform, augment=["random_resized_crop", "mirror"])

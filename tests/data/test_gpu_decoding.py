@@ -141,6 +141,14 @@ def test_every_cut_is_the_cpus(tmp_path, card, settings, antialias):
     card.compare(Epochs(listed(tmp_path, card.jpegs(), **settings), 3, 5, shuffle=True))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("transform", [CROPPED, {"resize": [60, 41], "pad": 3}])
+def test_a_bicubic_cut_is_the_cpus(tmp_path, card, transform):
+    source = listed(tmp_path, card.jpegs(), transform=transform | {"interpolation": "bicubic"})
+    differences = card.compare(Epochs(source, 3, 5, shuffle=True))
+    assert not (card.is_emulated and differences.mean() > 1e-3)
+
+
 def test_with_antialiasing_the_pixels_are_pillows_own(tmp_path, emulated):
     files = emulated.jpegs()
     source = listed(tmp_path, files, channel_order="rgb", transform={"resize": [37, 29]})

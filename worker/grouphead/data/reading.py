@@ -106,7 +106,8 @@ def reading_advice(shards: Shards, reader: Reader, for_gpu: bool = False) -> str
         fixes.append(f"give each worker more than its {cores} core(s)")
     if not uses_threads and reader.count >= cores:
         fixes.append(f"raise loaders to {2 * reader.count} if they wait for a disk or a network")
-    if source.preprocessor.resizes and source.preprocessor.antialias:
+    spec = source.preprocessor.spec
+    if spec.resize and spec.antialias and spec.interpolation == "bilinear":
         fixes.append("set antialias: false in the transform")
     if for_gpu and source.decoder == "cpu":
         fixes.append("try decoder: gpu")

@@ -4,6 +4,7 @@ Decoders give *interleaved* pixels, with a pixel's channels side by side, and th
 fastest on those. Such an image keeps that order in memory, behind the same shape as any other.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -39,16 +40,22 @@ def resized_shape(size: Sequence[int], wanted: Sequence[int]) -> tuple[int, ...]
 
 
 def resize_image(
-    image: Image, size: Sequence[int], antialias: bool, window: Box | None = None
+    image: Image,
+    size: Sequence[int],
+    antialias: bool,
+    window: Box | None = None,
+    interpolation: str = "bilinear",
 ) -> Image:
-    """The image resized bilinearly, or only a window of that.
+    """The image resized, or only a window of that.
 
     With `antialias` the result is Pillow's. Without, it is OpenCV's, and so Caffe's.
     """
     window = window or Box(0, 0, *size)
     if image.shape[1:] == tuple(size):
         return image[:, *window.slices]
-    resize = _with_pillow if antialias else _with_opencv
+    resize = functools.partial(
+        _with_pillow if antialias else _with_opencv, is_cubic=interpolation == "bicubic"
+    )
     if _is_colour(image):
         return resize(image.transpose(1, 2, 0), size, window).transpose(2, 0, 1)
     return np.stack([resize(plane, size, window) for plane in image])
@@ -65,14 +72,20 @@ def _is_colour(image: Image) -> bool:
     return len(image) == 3 and image.dtype == np.uint8
 
 
-def _with_pillow(pixels: Image, size: Sequence[int], window: Box) -> Image:
+def _with_pillow(pixels: Image, size: Sequence[int], window: Box, is_cubic: bool) -> Image:
     """Resizes only a band that holds the window.
 
     Pillow takes a window's edges as float32, which may tip the rounding of one of its two passes.
     So only one axis is cut short, and no pixel is more than one level from the whole image's.
+    A cubic filter's overshoot would enlarge that error, so it gets the whole image.
     """
     from PIL import Image as Pillow
 
+    image = Pillow.fromarray(np.ascontiguousarray(pixels))
+    if is_cubic:
+        return np.asarray(image.resize((size[1], size[0]), Pillow.Resampling.BICUBIC))[
+            window.slices
+        ]
     (height, width), band = pixels.shape[:2], Box(0, 0, *size)
     if window.height * band.width < window.width * band.height:
         band, window = band._replace(top=window.top, height=window.height), window._replace(top=0)
@@ -84,14 +97,15 @@ def _with_pillow(pixels: Image, size: Sequence[int], window: Box) -> Image:
         (band.left + band.width) * width / size[1],
         (band.top + band.height) * height / size[0],
     )
-    image = Pillow.fromarray(np.ascontiguousarray(pixels))
     resized = image.resize((band.width, band.height), Pillow.Resampling.BILINEAR, edges)
     return np.asarray(resized)[window.slices]
 
 
-def _with_opencv(pixels: Image, size: Sequence[int], window: Box) -> Image:
+def _with_opencv(pixels: Image, size: Sequence[int], window: Box, is_cubic: bool) -> Image:
     """Resizes the whole image. OpenCV's way to resize a window is coarser, and no faster."""
-    return np.asarray(_opencv().resize(pixels, (size[1], size[0])))[window.slices]
+    cv2 = _opencv()
+    method = cv2.INTER_CUBIC if is_cubic else cv2.INTER_LINEAR
+    return np.asarray(cv2.resize(pixels, (size[1], size[0]), interpolation=method))[window.slices]
 
 
 def _opencv() -> Any:

@@ -139,11 +139,13 @@ class Preprocessor:
 
     def _apply(self, cut: Cut, image: Image) -> Image:
         image, window = image[:, *cut.box.slices], cut.window
+        method = self.spec.interpolation
         if pad := self.spec.pad:
-            padded = _padded(resize_image(image, cut.size, self.antialias)[np.newaxis], pad)[0]
+            whole = resize_image(image, cut.size, self.antialias, interpolation=method)
+            padded = _padded(whole[np.newaxis], pad)[0]
             image = padded[:, *window._replace(top=window.top + pad, left=window.left + pad).slices]
         else:
-            image = resize_image(image, cut.size, self.antialias, window)
+            image = resize_image(image, cut.size, self.antialias, window, method)
         return mirrored(image) if cut.is_mirrored else image
 
     def _require_images(self) -> None:

@@ -172,7 +172,7 @@ class _Images(Samples):
                 self._was_resized = True
                 message = f"images are resized to the model's {describe(self._size)}"
                 logging.getLogger("grouphead").warning(message)
-            image = resize_image(image, self._size, self._feed.transform.antialias)
+            image = resize_image(image, self._size, spec.antialias, None, spec.interpolation)
         return _as_batch(image[np.newaxis], self._feed.sample)
 
     def _read(self, path: Path, is_color: bool) -> NDArray[np.uint8]:

@@ -30,6 +30,7 @@ class Transform(Spec):
 
     resize: Annotated[Repeated[Annotated[Side, Field(ge=1)]], Field(max_length=2)] = ()
     antialias: bool = True
+    interpolation: Lower[Literal["bilinear", "bicubic"]] = "bilinear"
     pad: Side = 0
     crop_size: Side = 0
     mirror: bool = False
@@ -163,6 +164,11 @@ class DecodedSource(StreamedSource):
         if self.decoder == "gpu" and self.loaders:
             raise ValueError(
                 "loaders decode on the CPU, unlike decoder: gpu; remove one of the two"
+            )
+        is_opencvs = self.transform.interpolation == "bicubic" and not self.transform.antialias
+        if self.decoder == "gpu" and is_opencvs:
+            raise ValueError(
+                "decoder: gpu has only Pillow's bicubic filter; remove it, or antialias: false"
             )
         return self
 

@@ -110,6 +110,7 @@ class DecodingDelivery(GpuDelivery):
             (shards.size, *source.shapes["data"]),
             depth,
             antialias=source.preprocessor.antialias,
+            is_cubic=source.preprocessor.spec.interpolation == "bicubic",
             is_bgr=source.channel_order == "bgr",
             threads=min(worker_cores(), _MOST_DECODING_THREADS),
         )

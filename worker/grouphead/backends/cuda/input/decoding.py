@@ -72,10 +72,19 @@ class ShardDecoder:
     """For shards of up to `shape`, which is NCHW. Each one under way has one of the `places`."""
 
     def __init__(
-        self, gpu: Gpu, shape: Shape, places: int, *, antialias: bool, is_bgr: bool, threads: int
+        self,
+        gpu: Gpu,
+        shape: Shape,
+        places: int,
+        *,
+        antialias: bool,
+        is_bgr: bool,
+        threads: int,
+        is_cubic: bool = False,
     ) -> None:
         self._gpu, context = gpu, gpu.context
         self._sample, self._antialias, self._lock = shape[1:], antialias, threading.Lock()
+        self._radius = 2 if is_cubic else 1
         self._stream = context.cupy.cuda.Stream(non_blocking=True)
         self._decoder = JpegDecoder(context, self._stream, shape[1], threads)
         self._arena = context.empty(_arena_size(shape), np.uint8)
@@ -87,7 +96,12 @@ class ShardDecoder:
         self._stream.wait_event(context.mark(context.stream))
         self._decoder.check(self._arena.data.ptr)
         self._kernel = Kernel.of(
-            "cut.cu", "cut", CHANNELS=shape[1], ANTIALIAS=int(antialias), REVERSED=int(is_bgr)
+            "cut.cu",
+            "cut",
+            CHANNELS=shape[1],
+            ANTIALIAS=int(antialias),
+            RADIUS=self._radius,
+            REVERSED=int(is_bgr),
         )
         # So that it is compiled now, and not while the net waits.
         gpu.bind_kernel(self._kernel, (1,))
@@ -135,7 +149,7 @@ class ShardDecoder:
         rows, whole, box, size, resized, window, mirrored = np.split(
             jpegs.geometry, [1, 3, 5, 7, 9, 11], axis=1
         )
-        first, stop = _taps(size, resized, window, self._sample[1:], self._antialias)
+        first, stop = _taps(size, resized, window, self._sample[1:], self._antialias, self._radius)
         corner = np.maximum(box + first - _MARGIN, 0) // _BLOCK * _BLOCK
         region = np.minimum(_rounded_up(box + stop + _MARGIN, _BLOCK), whole) - corner
         channels = self._sample[0]
@@ -169,10 +183,15 @@ class ShardDecoder:
 
 
 def _taps(
-    size: HostArray, resized: HostArray, window: HostArray, shape: Shape, antialias: bool
+    size: HostArray,
+    resized: HostArray,
+    window: HostArray,
+    shape: Shape,
+    antialias: bool,
+    radius: int,
 ) -> tuple[HostArray, HostArray]:
     """Where the pixels of each box that its window needs start and stop: see cut.cu's `Taps`."""
-    reach = 2 * (np.maximum(size, resized) if antialias else resized)
+    reach = 2 * radius * (np.maximum(size, resized) if antialias else resized)
     first, last = (np.clip(each, 0, resized - 1) for each in (window, window + shape - 1))
     return (
         np.maximum(((2 * first + 1) * size - reach + resized) // (2 * resized), 0),

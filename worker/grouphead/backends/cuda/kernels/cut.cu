@@ -1,6 +1,7 @@
 // Resizes, pads, crops and mirrors decoded images of any sizes into a shard of interleaved bytes.
 // A pixel has CHANNELS bytes, and REVERSED turns their order round. With ANTIALIAS the filter is
-// Pillow's bilinear one, across and then down. Without, the result is within a level of OpenCV's.
+// Pillow's, across and then down: bilinear with a RADIUS of 1, and bicubic with 2. Without, it is
+// bilinear, and the result is within a level of OpenCV's.
 
 constexpr int WEIGHT_BITS = 22;
 
@@ -19,21 +20,27 @@ struct Taps {
 
     __device__ Taps(int place, int length, int resized) {
         step = 2 * resized;
-        reach = 2 * (ANTIALIAS ? max(length, resized) : resized);
+        reach = 2 * RADIUS * (ANTIALIAS ? max(length, resized) : resized);
         long long centre = (2ll * place + 1) * length;
         first = max(int((centre - reach + resized) / step), 0);
         stop = min(int((centre + reach + resized) / step), length);
         first_offset = int((2ll * first + 1) * resized - centre);
-        long long total = 0;
+        double total = 0;
         for (int tap = first; tap < stop; ++tap) total += height(tap);
         scale = double(1 << WEIGHT_BITS) / total;
     }
 
-    __device__ int height(int tap) const {
-        return reach - abs(first_offset + (tap - first) * step);
+    __device__ double height(int tap) const {
+        int distance = abs(first_offset + (tap - first) * step);
+        if (RADIUS == 1) return reach - distance;
+        double x = 2.0 * distance / reach;
+        return x < 1 ? (1.5 * x - 2.5) * x * x + 1 : -0.5 * (((x - 5) * x + 8) * x - 4);
     }
 
-    __device__ unsigned weight(int tap) const { return unsigned(height(tap) * scale + 0.5); }
+    __device__ int weight(int tap) const {
+        double exact = height(tap) * scale;
+        return int(exact + (exact < 0 ? -0.5 : 0.5));
+    }
 };
 
 // A thread makes one pixel, and the grid's y is the image.
@@ -44,27 +51,27 @@ KERNEL cut(unsigned char* shard, const unsigned char* decoded, const Cut* cuts, 
     Cut c = cuts[blockIdx.y];
     int y = c.top + pixel / width;
     int x = c.left + (c.is_mirrored ? width - 1 - pixel % width : pixel % width);
-    unsigned long long sums[CHANNELS] = {};
+    long long sums[CHANNELS] = {};
     if (0 <= y && y < c.resized_height && 0 <= x && x < c.resized_width) {
         Taps rows(y, c.height, c.resized_height), columns(x, c.width, c.resized_width);
         for (int row = rows.first; row < rows.stop; ++row) {
-            unsigned across[CHANNELS] = {};
+            int across[CHANNELS] = {};
             for (int column = columns.first; column < columns.stop; ++column) {
                 auto source = decoded + (c.origin + row * c.pitch + column * CHANNELS);
-                unsigned weight = columns.weight(column);
+                int weight = columns.weight(column);
                 for (int i = 0; i < CHANNELS; ++i) across[i] += source[i] * weight;
             }
-            unsigned long long weight = rows.weight(row);
+            long long weight = rows.weight(row);
             for (int i = 0; i < CHANNELS; ++i) {
                 // Pillow keeps bytes between its two passes.
-                unsigned level = min((across[i] + (1u << (WEIGHT_BITS - 1))) >> WEIGHT_BITS, 255u);
+                int level = min(max((across[i] + (1 << (WEIGHT_BITS - 1))) >> WEIGHT_BITS, 0), 255);
                 sums[i] += weight * (ANTIALIAS ? level << WEIGHT_BITS : across[i]);
             }
         }
     }
     unsigned char* out = shard + (size_t(c.row) * height * width + pixel) * CHANNELS;
     for (int i = 0; i < CHANNELS; ++i) {
-        unsigned level = (sums[i] + (1ull << (2 * WEIGHT_BITS - 1))) >> (2 * WEIGHT_BITS);
-        out[REVERSED ? CHANNELS - 1 - i : i] = min(level, 255u);
+        int level = (sums[i] + (1ll << (2 * WEIGHT_BITS - 1))) >> (2 * WEIGHT_BITS);
+        out[REVERSED ? CHANNELS - 1 - i : i] = min(max(level, 0), 255);
     }
 }
