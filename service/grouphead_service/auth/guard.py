@@ -42,8 +42,12 @@ _BURST_SECONDS = 5.0
 _REMEMBERED = 10_000
 
 
-class _RevokedError(Exception):
-    pass
+class RefusedError(Exception):
+    """`pause` is the seconds after which the call would be taken, if it was over the rate."""
+
+    def __init__(self, code: grpc.StatusCode, reason: str, pause: float = 0) -> None:
+        super().__init__(reason)
+        self.code, self.pause = code, pause
 
 
 class RateLimiter:
@@ -102,33 +106,36 @@ class Guard(grpc.aio.ServerInterceptor):
         header = str(dict(handler_call_details.invocation_metadata).get("authorization", ""))
         scheme, _, token = header.partition(" ")
         caller = self._tokens.identify(token) if scheme.lower() == "bearer" else None
+        try:
+            caller = self.check(caller, roles, method)
+        except RefusedError as refusal:
+            return _refusing(refusal)
+        return self._on_behalf_of(caller, method, handler)
+
+    def check(self, caller: Caller | None, roles: Collection[Role], method: str) -> Caller:
+        """Counts a call against its caller's rate, or raises RefusedError."""
         if caller is None:
             reason = "the token is missing, wrong or revoked"
-            return self._refusal(method, grpc.StatusCode.UNAUTHENTICATED, reason)
-        if caller.role not in roles:
+            refusal = RefusedError(grpc.StatusCode.UNAUTHENTICATED, reason)
+        elif caller.role not in roles:
             reason = f"a token with the {caller.role} role does not allow this call"
-            return self._refusal(method, grpc.StatusCode.PERMISSION_DENIED, reason)
-        if (rates := self._rates.get(caller.role)) and (pause := rates.pause_for(caller.name)):
+            refusal = RefusedError(grpc.StatusCode.PERMISSION_DENIED, reason)
+        elif (rates := self._rates.get(caller.role)) and (pause := rates.pause_for(caller.name)):
             reason = f"over the limit of {rates.per_second:g} calls a second; slow down"
-            return self._refusal(method, grpc.StatusCode.RESOURCE_EXHAUSTED, reason, pause)
-        return self._on_behalf_of(caller, token, method, handler)
+            refusal = RefusedError(grpc.StatusCode.RESOURCE_EXHAUSTED, reason, pause)
+        else:
+            return caller
+        self.on_call(method, refusal.code, 0.0)
+        raise refusal
 
-    def _refusal(self, method: str, code: grpc.StatusCode, reason: str, pause: float = 0) -> Any:
-        async def refuse(requests: object, context: Context) -> None:
-            await context.abort(code, reason, (("retry-after", f"{pause:.3f}"),) if pause else ())
-
-        self.on_call(method, code, 0.0)
-        # A streaming handler suits any method, and runs before a request has been read.
-        return grpc.stream_stream_rpc_method_handler(refuse)
-
-    def _on_behalf_of(self, caller: Caller, token: str, method: str, handler: Any) -> Any:
+    def _on_behalf_of(self, caller: Caller, method: str, handler: Any) -> Any:
         async def unary(request: object, context: Context) -> object:
             begun, code = time.perf_counter(), grpc.StatusCode.OK
             try:
-                async with self._admitted(caller, token):
+                async with self.admitted(caller):
                     return await handler.unary_unary(request, context)
             except Exception as error:
-                code, reason = _status_of(error)
+                code, reason = status_of(error)
                 await context.abort(code, reason)
             finally:
                 self.on_call(method, code, time.perf_counter() - begun)
@@ -137,11 +144,11 @@ class Guard(grpc.aio.ServerInterceptor):
             # Closed here, and not by the collector, so that a peer's leaving is seen at once.
             responses = aclosing((handler.stream_stream or handler.unary_stream)(request, context))
             try:
-                async with self._admitted(caller, token), responses as each:
+                async with self.admitted(caller), responses as each:
                     async for response in each:
                         await _write(context, response)
             except Exception as error:
-                await context.abort(*_status_of(error))
+                await context.abort(*status_of(error))
 
         codecs = handler.request_deserializer, handler.response_serializer
         if handler.request_streaming:
@@ -151,9 +158,10 @@ class Guard(grpc.aio.ServerInterceptor):
         return grpc.unary_unary_rpc_method_handler(unary, *codecs)
 
     @asynccontextmanager
-    async def _admitted(self, caller: Caller, token: str) -> AsyncIterator[None]:
+    async def admitted(self, caller: Caller) -> AsyncIterator[None]:
+        """Runs a call that `check` has let in, and ends it if its token is revoked."""
         # A request may come long after its headers, when the token is no longer valid.
-        if self._is_closed or (caller.token_id and self._tokens.identify(token) is None):
+        if self._is_closed or (caller.token_id and self._tokens.holder(caller.token_id) is None):
             raise self._dismissal()
         calls = self._open.setdefault(caller.name, {})
         if len(calls) >= limits.OPEN_CALLS and caller.role is not Role.AGENT:
@@ -180,7 +188,16 @@ class Guard(grpc.aio.ServerInterceptor):
     def _dismissal(self) -> Exception:
         if self._is_closed:
             return errors.UnreachableError("the coordinator is stopping")
-        return _RevokedError()
+        return RefusedError(grpc.StatusCode.UNAUTHENTICATED, "the token has been revoked")
+
+
+def _refusing(refusal: RefusedError) -> Any:
+    async def refuse(requests: object, context: Context) -> None:
+        trailers = (("retry-after", f"{refusal.pause:.3f}"),) if refusal.pause else ()
+        await context.abort(refusal.code, str(refusal), trailers)
+
+    # A streaming handler suits any method, and runs before a request has been read.
+    return grpc.stream_stream_rpc_method_handler(refuse)
 
 
 async def _write(context: Context, response: object) -> None:
@@ -190,9 +207,9 @@ async def _write(context: Context, response: object) -> None:
         raise errors.UnreachableError("the caller has gone") from None
 
 
-def _status_of(error: Exception) -> tuple[grpc.StatusCode, str]:
-    if isinstance(error, _RevokedError):
-        return grpc.StatusCode.UNAUTHENTICATED, "the token has been revoked"
+def status_of(error: Exception) -> tuple[grpc.StatusCode, str]:
+    if isinstance(error, RefusedError):
+        return error.code, str(error)
     if isinstance(error, OSError) and error.errno in _CLASHES:
         return grpc.StatusCode.INVALID_ARGUMENT, f"that path cannot be used: {error.strerror}"
     if isinstance(error, OSError):

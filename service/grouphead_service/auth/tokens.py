@@ -36,7 +36,7 @@ class Tokens:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._valid = store.tokens()
+        self._load()
         self._unstored: dict[str, Caller] = {}
         self.on_revoke: Callable[[str], None] = lambda _: None
 
@@ -48,6 +48,11 @@ class Tokens:
             attempt, rank = worker
             return Caller(Role.WORKER, f"{attempt.job_id}/{rank}", attempt=attempt, rank=rank)
         return self._unstored.get(digest)
+
+    def holder(self, token_id: str) -> Caller | None:
+        """Of a token that is still valid."""
+        token = self._by_id.get(token_id)
+        return token and Caller(token.role, token.name, token.id)
 
     def valid(self) -> list[TokenStatus]:
         return list(self._valid.values())
@@ -62,7 +67,7 @@ class Tokens:
         name = limits.checked_name(name, "a token's name")
         token = TokenStatus(secrets.token_hex(6), name, role, time.time())
         self._store.add_token(_digest(secret), token)
-        self._valid = self._store.tokens()
+        self._load()
 
     def create_for_this_process(self, name: str, role: Role) -> str:
         """It is not listed, and is valid only as long as this coordinator lives."""
@@ -83,10 +88,14 @@ class Tokens:
         if admins and admins.issubset(chosen):
             raise StateError("that would leave no admin; first create another admin's token")
         self._store.revoke_tokens([token.id for token in chosen])
-        self._valid = self._store.tokens()
+        self._load()
         for token in chosen:
             self.on_revoke(token.id)
         return chosen
+
+    def _load(self) -> None:
+        self._valid = self._store.tokens()
+        self._by_id = {token.id: token for token in self._valid.values()}
 
 
 def _new_secret() -> str:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from grouphead.errors import InputError
 from grouphead_api.v1 import jobs_pb2
@@ -14,6 +15,9 @@ from grouphead_service.jobs import admission, lifecycle
 from grouphead_service.status import JobStatus, State
 from grouphead_service.store.records import Job
 from grouphead_service.transfer import File
+
+if TYPE_CHECKING:
+    from grouphead_service.files.series import MetricSeries
 
 _FEW_FILES = 16
 """Looking at so many takes less time than handing the work to a thread."""
@@ -47,6 +51,13 @@ class UserActions:
         jobs = [self._jobs.job(job_id) for job_id in ids[:size]]
         statuses = [_brief(self._coordinator.status(job)) for job in jobs]
         return statuses, str(jobs[-1].number) if len(ids) > size else ""
+
+    async def series(self, caller: Caller, job_id: str) -> Sequence["MetricSeries"]:
+        """Others than the owner get those series whose latest values are in the job's status."""
+        job = self._jobs.find(job_id)
+        path = self._files().output(job, transfer.METRICS)
+        found = await self._coordinator.series.read(path, job.batch_size)
+        return found if caller.owns(job) else tuple(filter(_is_public, found))
 
     async def missing_inputs(self, caller: Caller, digests: Sequence[str]) -> list[str]:
         limits.require_at_most(len(digests), limits.INPUT_FILES, "files to upload", "upload fewer")
@@ -130,6 +141,12 @@ class UserActions:
     def _require_room_in_queue(self) -> None:
         if len(self._jobs.queue) >= limits.QUEUED_JOBS:
             raise BusyError(f"the queue is full, with {limits.QUEUED_JOBS:,} jobs; try later")
+
+
+def _is_public(series: "MetricSeries") -> bool:
+    if series.phase == "test":
+        return series.name != "lr"
+    return series.name in ("loss", "images_per_second")
 
 
 def _brief(status: JobStatus) -> JobStatus:

@@ -6,6 +6,8 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from grouphead.errors import InputError
 from grouphead_service.auth.tokens import Tokens
@@ -22,6 +24,9 @@ from grouphead_service.status import DeviceState, DeviceStatus, JobStatus, State
 from grouphead_service.store.database import Store
 from grouphead_service.store.records import Job
 from grouphead_service.tasks import race
+
+if TYPE_CHECKING:
+    from grouphead_service.files.series import SeriesReader
 
 _LOG = logging.getLogger("grouphead_service")
 
@@ -61,6 +66,12 @@ class Coordinator:
         if self.files is None:
             raise InputError("this coordinator keeps no files; see the job's output folder")
         return self.files
+
+    @cached_property
+    def series(self) -> "SeriesReader":
+        from grouphead_service.files.series import SeriesReader  # Here, since it loads NumPy.
+
+        return SeriesReader()
 
     def status(self, job: Job) -> JobStatus:
         if job.state is not State.QUEUED:
