@@ -1,10 +1,14 @@
-"""What is known of jobs, devices and tokens, as the coordinator and its clients both hold it."""
+"""What is known of jobs, devices, tokens and users, to the coordinator and its clients alike."""
 
+import math
+import operator
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Self
 
+from grouphead.errors import InputError
 from grouphead_api.v1 import admin_pb2, jobs_pb2
 
 
@@ -128,10 +132,14 @@ class WorkerStatus:
 
 @dataclass(frozen=True)
 class Waiting:
-    """`is_too_large` says that all the known hosts, were they idle, could not hold the job."""
+    """`is_too_large` says that all the known hosts, were they idle, could not hold the job.
+
+    `place` counts from 1, among the jobs that wait for the same kind of device.
+    """
 
     reason: str
     is_too_large: bool = False
+    place: int = 0
 
 
 @dataclass(frozen=True)
@@ -148,6 +156,8 @@ class JobStatus:
     """`checkpointed` says that the workers stopped early, at a checkpoint of `progress.step`.
 
     `checkpoint_step` is of the newest that the coordinator holds. Times are in Unix seconds.
+    `run_seconds` count toward `time_limit`, as does the running attempt, from its `start_time`.
+    A job that has `timed_out` was cancelled at that limit.
     """
 
     id: str
@@ -168,6 +178,11 @@ class JobStatus:
     end_time: float | None = None
     waiting: Waiting | None = None
     events: tuple[Event, ...] = ()
+    tags: tuple[str, ...] = ()
+    time_limit: float | None = None
+    run_seconds: float = 0.0
+    start_time: float | None = None
+    timed_out: bool = False
 
     def to_message(self) -> jobs_pb2.Job:
         converted: dict[str, Any] = {
@@ -203,9 +218,42 @@ class JobStatus:
             _optional(message, "checkpoint_step"),
             message.submit_time,
             _optional(message, "end_time"),
-            waiting and Waiting(waiting.reason, waiting.is_too_large),
+            waiting and Waiting(waiting.reason, waiting.is_too_large, waiting.place),
             tuple(Event(event.offset, event.time, event.text) for event in message.events),
+            tuple(message.tags),
+            _optional(message, "time_limit"),
+            message.run_seconds,
+            _optional(message, "start_time"),
+            message.timed_out,
         )
+
+
+_COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+
+
+@dataclass(frozen=True)
+class Condition:
+    """A bound on a test result. A job that lacks the result, or has NaN, does not meet it."""
+
+    name: str
+    comparison: str
+    bound: float
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        match = re.fullmatch(r"([^<>]{1,300})([<>]=?)([^<>]{1,40})", text)
+        try:
+            if match and match[1].strip() and not math.isnan(bound := float(match[3])):
+                return cls(match[1].strip(), match[2], bound)
+        except ValueError:
+            pass
+        raise InputError(
+            f"{text[:100]!r} is not a condition; give a test result, one of < <= > >=, and a "
+            "number, such as 'accuracy>=0.9', which a shell needs in quotes"
+        )
+
+    def is_met(self, test: Mapping[str, float]) -> bool:
+        return bool(_COMPARISONS[self.comparison](test.get(self.name, math.nan), self.bound))
 
 
 def _optional(message: Any, name: str) -> Any:
@@ -291,3 +339,39 @@ class TokenStatus:
     @classmethod
     def from_message(cls, message: admin_pb2.Token) -> Self:
         return cls(message.id, message.name, ROLES_BY_NUMBER[message.role], message.create_time)
+
+
+@dataclass(frozen=True)
+class UserLimits:
+    """What an admin has set for a user. None is no limit, and `max_disk` is in bytes."""
+
+    weight: float = 1.0
+    max_devices: int | None = None
+    max_priority: int | None = None
+    max_disk: int | None = None
+
+
+@dataclass(frozen=True)
+class UserStatus:
+    """`running` and `queued` count jobs, `devices` are held now, and `disk` is in bytes.
+
+    `device_seconds` is recent use by kind of device, in which a second counts for less as it ages.
+    """
+
+    name: str
+    limits: UserLimits
+    running: int
+    queued: int
+    devices: int
+    disk: int
+    device_seconds: Mapping[str, float]
+
+    def to_message(self) -> jobs_pb2.User:
+        fields: dict[str, Any] = vars(self) | {"limits": vars(self.limits)}
+        return jobs_pb2.User(**fields)
+
+    @classmethod
+    def from_message(cls, message: jobs_pb2.User) -> Self:
+        limits = UserLimits(**{each.name: value for each, value in message.limits.ListFields()})
+        counts = message.running, message.queued, message.devices, message.disk
+        return cls(message.name, limits, *counts, dict(message.device_seconds))

@@ -22,35 +22,40 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from grouphead_api.v1 import jobs_pb2 as grouphead__api_dot_v1_dot_jobs__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cgrouphead_api/v1/admin.proto\x12\x10grouphead_api.v1\"\\\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12$\n\x04role\x18\x03 \x01(\x0e\x32\x16.grouphead_api.v1.Role\x12\x13\n\x0b\x63reate_time\x18\x04 \x01(\x01\"H\n\x12\x43reateTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12$\n\x04role\x18\x02 \x01(\x0e\x32\x16.grouphead_api.v1.Role\"M\n\x13\x43reateTokenResponse\x12&\n\x05token\x18\x01 \x01(\x0b\x32\x17.grouphead_api.v1.Token\x12\x0e\n\x06secret\x18\x02 \x01(\t\"\x13\n\x11ListTokensRequest\"=\n\x12ListTokensResponse\x12\'\n\x06tokens\x18\x01 \x03(\x0b\x32\x17.grouphead_api.v1.Token\"(\n\x12RevokeTokenRequest\x12\x12\n\nid_or_name\x18\x01 \x01(\t\">\n\x13RevokeTokenResponse\x12\'\n\x06tokens\x18\x01 \x03(\x0b\x32\x17.grouphead_api.v1.Token\"!\n\x11\x46orgetHostRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x14\n\x12\x46orgetHostResponse*K\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\r\n\tROLE_USER\x10\x01\x12\x0e\n\nROLE_ADMIN\x10\x02\x12\x0e\n\nROLE_AGENT\x10\x03\x32\xf8\x02\n\x0c\x41\x64minService\x12Z\n\x0b\x43reateToken\x12$.grouphead_api.v1.CreateTokenRequest\x1a%.grouphead_api.v1.CreateTokenResponse\x12W\n\nListTokens\x12#.grouphead_api.v1.ListTokensRequest\x1a$.grouphead_api.v1.ListTokensResponse\x12Z\n\x0bRevokeToken\x12$.grouphead_api.v1.RevokeTokenRequest\x1a%.grouphead_api.v1.RevokeTokenResponse\x12W\n\nForgetHost\x12#.grouphead_api.v1.ForgetHostRequest\x1a$.grouphead_api.v1.ForgetHostResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cgrouphead_api/v1/admin.proto\x12\x10grouphead_api.v1\x1a\x1bgrouphead_api/v1/jobs.proto\"\\\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12$\n\x04role\x18\x03 \x01(\x0e\x32\x16.grouphead_api.v1.Role\x12\x13\n\x0b\x63reate_time\x18\x04 \x01(\x01\"H\n\x12\x43reateTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12$\n\x04role\x18\x02 \x01(\x0e\x32\x16.grouphead_api.v1.Role\"M\n\x13\x43reateTokenResponse\x12&\n\x05token\x18\x01 \x01(\x0b\x32\x17.grouphead_api.v1.Token\x12\x0e\n\x06secret\x18\x02 \x01(\t\"\x13\n\x11ListTokensRequest\"=\n\x12ListTokensResponse\x12\'\n\x06tokens\x18\x01 \x03(\x0b\x32\x17.grouphead_api.v1.Token\"(\n\x12RevokeTokenRequest\x12\x12\n\nid_or_name\x18\x01 \x01(\t\">\n\x13RevokeTokenResponse\x12\'\n\x06tokens\x18\x01 \x03(\x0b\x32\x17.grouphead_api.v1.Token\"[\n\x0eSetUserRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12,\n\x06limits\x18\x02 \x01(\x0b\x32\x1c.grouphead_api.v1.UserLimits\x12\r\n\x05\x63lear\x18\x03 \x03(\t\"7\n\x0fSetUserResponse\x12$\n\x04user\x18\x01 \x01(\x0b\x32\x16.grouphead_api.v1.User\"!\n\x11\x46orgetHostRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x14\n\x12\x46orgetHostResponse*K\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\r\n\tROLE_USER\x10\x01\x12\x0e\n\nROLE_ADMIN\x10\x02\x12\x0e\n\nROLE_AGENT\x10\x03\x32\xc8\x03\n\x0c\x41\x64minService\x12Z\n\x0b\x43reateToken\x12$.grouphead_api.v1.CreateTokenRequest\x1a%.grouphead_api.v1.CreateTokenResponse\x12W\n\nListTokens\x12#.grouphead_api.v1.ListTokensRequest\x1a$.grouphead_api.v1.ListTokensResponse\x12Z\n\x0bRevokeToken\x12$.grouphead_api.v1.RevokeTokenRequest\x1a%.grouphead_api.v1.RevokeTokenResponse\x12N\n\x07SetUser\x12 .grouphead_api.v1.SetUserRequest\x1a!.grouphead_api.v1.SetUserResponse\x12W\n\nForgetHost\x12#.grouphead_api.v1.ForgetHostRequest\x1a$.grouphead_api.v1.ForgetHostResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'grouphead_api.v1.admin_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_ROLE']._serialized_start=544
-  _globals['_ROLE']._serialized_end=619
-  _globals['_TOKEN']._serialized_start=50
-  _globals['_TOKEN']._serialized_end=142
-  _globals['_CREATETOKENREQUEST']._serialized_start=144
-  _globals['_CREATETOKENREQUEST']._serialized_end=216
-  _globals['_CREATETOKENRESPONSE']._serialized_start=218
-  _globals['_CREATETOKENRESPONSE']._serialized_end=295
-  _globals['_LISTTOKENSREQUEST']._serialized_start=297
-  _globals['_LISTTOKENSREQUEST']._serialized_end=316
-  _globals['_LISTTOKENSRESPONSE']._serialized_start=318
-  _globals['_LISTTOKENSRESPONSE']._serialized_end=379
-  _globals['_REVOKETOKENREQUEST']._serialized_start=381
-  _globals['_REVOKETOKENREQUEST']._serialized_end=421
-  _globals['_REVOKETOKENRESPONSE']._serialized_start=423
-  _globals['_REVOKETOKENRESPONSE']._serialized_end=485
-  _globals['_FORGETHOSTREQUEST']._serialized_start=487
-  _globals['_FORGETHOSTREQUEST']._serialized_end=520
-  _globals['_FORGETHOSTRESPONSE']._serialized_start=522
-  _globals['_FORGETHOSTRESPONSE']._serialized_end=542
-  _globals['_ADMINSERVICE']._serialized_start=622
-  _globals['_ADMINSERVICE']._serialized_end=998
+  _globals['_ROLE']._serialized_start=723
+  _globals['_ROLE']._serialized_end=798
+  _globals['_TOKEN']._serialized_start=79
+  _globals['_TOKEN']._serialized_end=171
+  _globals['_CREATETOKENREQUEST']._serialized_start=173
+  _globals['_CREATETOKENREQUEST']._serialized_end=245
+  _globals['_CREATETOKENRESPONSE']._serialized_start=247
+  _globals['_CREATETOKENRESPONSE']._serialized_end=324
+  _globals['_LISTTOKENSREQUEST']._serialized_start=326
+  _globals['_LISTTOKENSREQUEST']._serialized_end=345
+  _globals['_LISTTOKENSRESPONSE']._serialized_start=347
+  _globals['_LISTTOKENSRESPONSE']._serialized_end=408
+  _globals['_REVOKETOKENREQUEST']._serialized_start=410
+  _globals['_REVOKETOKENREQUEST']._serialized_end=450
+  _globals['_REVOKETOKENRESPONSE']._serialized_start=452
+  _globals['_REVOKETOKENRESPONSE']._serialized_end=514
+  _globals['_SETUSERREQUEST']._serialized_start=516
+  _globals['_SETUSERREQUEST']._serialized_end=607
+  _globals['_SETUSERRESPONSE']._serialized_start=609
+  _globals['_SETUSERRESPONSE']._serialized_end=664
+  _globals['_FORGETHOSTREQUEST']._serialized_start=666
+  _globals['_FORGETHOSTREQUEST']._serialized_end=699
+  _globals['_FORGETHOSTRESPONSE']._serialized_start=701
+  _globals['_FORGETHOSTRESPONSE']._serialized_end=721
+  _globals['_ADMINSERVICE']._serialized_start=801
+  _globals['_ADMINSERVICE']._serialized_end=1257
 # @@protoc_insertion_point(module_scope)

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class AdminServiceStub(object):
-    """Manages tokens and hosts. It takes an admin's token.
+    """Manages tokens, users' limits and hosts. It takes an admin's token.
     """
 
     def __init__(self, channel):
@@ -50,6 +50,11 @@ class AdminServiceStub(object):
                 request_serializer=grouphead__api_dot_v1_dot_admin__pb2.RevokeTokenRequest.SerializeToString,
                 response_deserializer=grouphead__api_dot_v1_dot_admin__pb2.RevokeTokenResponse.FromString,
                 _registered_method=True)
+        self.SetUser = channel.unary_unary(
+                '/grouphead_api.v1.AdminService/SetUser',
+                request_serializer=grouphead__api_dot_v1_dot_admin__pb2.SetUserRequest.SerializeToString,
+                response_deserializer=grouphead__api_dot_v1_dot_admin__pb2.SetUserResponse.FromString,
+                _registered_method=True)
         self.ForgetHost = channel.unary_unary(
                 '/grouphead_api.v1.AdminService/ForgetHost',
                 request_serializer=grouphead__api_dot_v1_dot_admin__pb2.ForgetHostRequest.SerializeToString,
@@ -58,7 +63,7 @@ class AdminServiceStub(object):
 
 
 class AdminServiceServicer(object):
-    """Manages tokens and hosts. It takes an admin's token.
+    """Manages tokens, users' limits and hosts. It takes an admin's token.
     """
 
     def CreateToken(self, request, context):
@@ -77,6 +82,13 @@ class AdminServiceServicer(object):
 
     def RevokeToken(self, request, context):
         """Revokes tokens, and ends their open calls. FAILED_PRECONDITION if no admin would be left.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetUser(self, request, context):
+        """Changes a user's weight or limits. The name need not have a token yet.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -107,6 +119,11 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     request_deserializer=grouphead__api_dot_v1_dot_admin__pb2.RevokeTokenRequest.FromString,
                     response_serializer=grouphead__api_dot_v1_dot_admin__pb2.RevokeTokenResponse.SerializeToString,
             ),
+            'SetUser': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetUser,
+                    request_deserializer=grouphead__api_dot_v1_dot_admin__pb2.SetUserRequest.FromString,
+                    response_serializer=grouphead__api_dot_v1_dot_admin__pb2.SetUserResponse.SerializeToString,
+            ),
             'ForgetHost': grpc.unary_unary_rpc_method_handler(
                     servicer.ForgetHost,
                     request_deserializer=grouphead__api_dot_v1_dot_admin__pb2.ForgetHostRequest.FromString,
@@ -121,7 +138,7 @@ def add_AdminServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class AdminService(object):
-    """Manages tokens and hosts. It takes an admin's token.
+    """Manages tokens, users' limits and hosts. It takes an admin's token.
     """
 
     @staticmethod
@@ -195,6 +212,33 @@ class AdminService(object):
             '/grouphead_api.v1.AdminService/RevokeToken',
             grouphead__api_dot_v1_dot_admin__pb2.RevokeTokenRequest.SerializeToString,
             grouphead__api_dot_v1_dot_admin__pb2.RevokeTokenResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetUser(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/grouphead_api.v1.AdminService/SetUser',
+            grouphead__api_dot_v1_dot_admin__pb2.SetUserRequest.SerializeToString,
+            grouphead__api_dot_v1_dot_admin__pb2.SetUserResponse.FromString,
             options,
             channel_credentials,
             insecure,

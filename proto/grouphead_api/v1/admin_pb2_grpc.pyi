@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class AdminServiceStub:
-    """Manages tokens and hosts. It takes an admin's token."""
+    """Manages tokens, users' limits and hosts. It takes an admin's token."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -39,12 +39,14 @@ class AdminServiceStub:
     """Lists the tokens that are valid, oldest first."""
     RevokeToken: _grpc.UnaryUnaryMultiCallable[_admin_pb2.RevokeTokenRequest, _admin_pb2.RevokeTokenResponse]
     """Revokes tokens, and ends their open calls. FAILED_PRECONDITION if no admin would be left."""
+    SetUser: _grpc.UnaryUnaryMultiCallable[_admin_pb2.SetUserRequest, _admin_pb2.SetUserResponse]
+    """Changes a user's weight or limits. The name need not have a token yet."""
     ForgetHost: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ForgetHostRequest, _admin_pb2.ForgetHostResponse]
     """Stops counting on a host's return. FAILED_PRECONDITION unless it is offline."""
 
 @_typing.type_check_only
 class AdminServiceAsyncStub(AdminServiceStub):
-    """Manages tokens and hosts. It takes an admin's token."""
+    """Manages tokens, users' limits and hosts. It takes an admin's token."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     CreateToken: _aio.UnaryUnaryMultiCallable[_admin_pb2.CreateTokenRequest, _admin_pb2.CreateTokenResponse]  # type: ignore[assignment]
@@ -53,11 +55,13 @@ class AdminServiceAsyncStub(AdminServiceStub):
     """Lists the tokens that are valid, oldest first."""
     RevokeToken: _aio.UnaryUnaryMultiCallable[_admin_pb2.RevokeTokenRequest, _admin_pb2.RevokeTokenResponse]  # type: ignore[assignment]
     """Revokes tokens, and ends their open calls. FAILED_PRECONDITION if no admin would be left."""
+    SetUser: _aio.UnaryUnaryMultiCallable[_admin_pb2.SetUserRequest, _admin_pb2.SetUserResponse]  # type: ignore[assignment]
+    """Changes a user's weight or limits. The name need not have a token yet."""
     ForgetHost: _aio.UnaryUnaryMultiCallable[_admin_pb2.ForgetHostRequest, _admin_pb2.ForgetHostResponse]  # type: ignore[assignment]
     """Stops counting on a host's return. FAILED_PRECONDITION unless it is offline."""
 
 class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Manages tokens and hosts. It takes an admin's token."""
+    """Manages tokens, users' limits and hosts. It takes an admin's token."""
 
     @_abc_1.abstractmethod
     def CreateToken(
@@ -82,6 +86,14 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.RevokeTokenResponse, _abc.Awaitable[_admin_pb2.RevokeTokenResponse]]:
         """Revokes tokens, and ends their open calls. FAILED_PRECONDITION if no admin would be left."""
+
+    @_abc_1.abstractmethod
+    def SetUser(
+        self,
+        request: _admin_pb2.SetUserRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.SetUserResponse, _abc.Awaitable[_admin_pb2.SetUserResponse]]:
+        """Changes a user's weight or limits. The name need not have a token yet."""
 
     @_abc_1.abstractmethod
     def ForgetHost(

@@ -84,6 +84,11 @@ class JobServiceStub(object):
                 request_serializer=grouphead__api_dot_v1_dot_jobs__pb2.ResumeJobRequest.SerializeToString,
                 response_deserializer=grouphead__api_dot_v1_dot_jobs__pb2.ResumeJobResponse.FromString,
                 _registered_method=True)
+        self.SetJobPriority = channel.unary_unary(
+                '/grouphead_api.v1.JobService/SetJobPriority',
+                request_serializer=grouphead__api_dot_v1_dot_jobs__pb2.SetJobPriorityRequest.SerializeToString,
+                response_deserializer=grouphead__api_dot_v1_dot_jobs__pb2.SetJobPriorityResponse.FromString,
+                _registered_method=True)
         self.DeleteJob = channel.unary_unary(
                 '/grouphead_api.v1.JobService/DeleteJob',
                 request_serializer=grouphead__api_dot_v1_dot_jobs__pb2.DeleteJobRequest.SerializeToString,
@@ -103,6 +108,11 @@ class JobServiceStub(object):
                 '/grouphead_api.v1.JobService/ListHosts',
                 request_serializer=grouphead__api_dot_v1_dot_jobs__pb2.ListHostsRequest.SerializeToString,
                 response_deserializer=grouphead__api_dot_v1_dot_jobs__pb2.ListHostsResponse.FromString,
+                _registered_method=True)
+        self.ListUsers = channel.unary_unary(
+                '/grouphead_api.v1.JobService/ListUsers',
+                request_serializer=grouphead__api_dot_v1_dot_jobs__pb2.ListUsersRequest.SerializeToString,
+                response_deserializer=grouphead__api_dot_v1_dot_jobs__pb2.ListUsersResponse.FromString,
                 _registered_method=True)
 
 
@@ -179,6 +189,14 @@ class JobServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SetJobPriority(self, request, context):
+        """Changes a job's priority. FAILED_PRECONDITION if it has ended, and PERMISSION_DENIED if that
+        is above its owner's limit, which only an admin may pass.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def DeleteJob(self, request, context):
         """Removes a job and its files. FAILED_PRECONDITION if it has not ended.
         """
@@ -202,6 +220,13 @@ class JobServiceServicer(object):
 
     def ListHosts(self, request, context):
         """Lists the cluster's hosts, with their devices and who holds them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListUsers(self, request, context):
+        """Gives users' limits and what they use, by name: all users to an admin, and otherwise the caller.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -255,6 +280,11 @@ def add_JobServiceServicer_to_server(servicer, server):
                     request_deserializer=grouphead__api_dot_v1_dot_jobs__pb2.ResumeJobRequest.FromString,
                     response_serializer=grouphead__api_dot_v1_dot_jobs__pb2.ResumeJobResponse.SerializeToString,
             ),
+            'SetJobPriority': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetJobPriority,
+                    request_deserializer=grouphead__api_dot_v1_dot_jobs__pb2.SetJobPriorityRequest.FromString,
+                    response_serializer=grouphead__api_dot_v1_dot_jobs__pb2.SetJobPriorityResponse.SerializeToString,
+            ),
             'DeleteJob': grpc.unary_unary_rpc_method_handler(
                     servicer.DeleteJob,
                     request_deserializer=grouphead__api_dot_v1_dot_jobs__pb2.DeleteJobRequest.FromString,
@@ -274,6 +304,11 @@ def add_JobServiceServicer_to_server(servicer, server):
                     servicer.ListHosts,
                     request_deserializer=grouphead__api_dot_v1_dot_jobs__pb2.ListHostsRequest.FromString,
                     response_serializer=grouphead__api_dot_v1_dot_jobs__pb2.ListHostsResponse.SerializeToString,
+            ),
+            'ListUsers': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListUsers,
+                    request_deserializer=grouphead__api_dot_v1_dot_jobs__pb2.ListUsersRequest.FromString,
+                    response_serializer=grouphead__api_dot_v1_dot_jobs__pb2.ListUsersResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -535,6 +570,33 @@ class JobService(object):
             _registered_method=True)
 
     @staticmethod
+    def SetJobPriority(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/grouphead_api.v1.JobService/SetJobPriority',
+            grouphead__api_dot_v1_dot_jobs__pb2.SetJobPriorityRequest.SerializeToString,
+            grouphead__api_dot_v1_dot_jobs__pb2.SetJobPriorityResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def DeleteJob(request,
             target,
             options=(),
@@ -632,6 +694,33 @@ class JobService(object):
             '/grouphead_api.v1.JobService/ListHosts',
             grouphead__api_dot_v1_dot_jobs__pb2.ListHostsRequest.SerializeToString,
             grouphead__api_dot_v1_dot_jobs__pb2.ListHostsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListUsers(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/grouphead_api.v1.JobService/ListUsers',
+            grouphead__api_dot_v1_dot_jobs__pb2.ListUsersRequest.SerializeToString,
+            grouphead__api_dot_v1_dot_jobs__pb2.ListUsersResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -60,6 +60,10 @@ class JobServiceStub:
     """Asks a job to checkpoint and stop, and returns at once. A job that has ended stays as it is."""
     ResumeJob: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.ResumeJobRequest, _jobs_pb2.ResumeJobResponse]
     """Queues a job again, from its last checkpoint. FAILED_PRECONDITION if it has not ended."""
+    SetJobPriority: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.SetJobPriorityRequest, _jobs_pb2.SetJobPriorityResponse]
+    """Changes a job's priority. FAILED_PRECONDITION if it has ended, and PERMISSION_DENIED if that
+    is above its owner's limit, which only an admin may pass.
+    """
     DeleteJob: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.DeleteJobRequest, _jobs_pb2.DeleteJobResponse]
     """Removes a job and its files. FAILED_PRECONDITION if it has not ended."""
     ListFiles: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.ListFilesRequest, _jobs_pb2.ListFilesResponse]
@@ -68,6 +72,8 @@ class JobServiceStub:
     """Sends a file of that folder, such as "logs/rank-0.log", in chunks."""
     ListHosts: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.ListHostsRequest, _jobs_pb2.ListHostsResponse]
     """Lists the cluster's hosts, with their devices and who holds them."""
+    ListUsers: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.ListUsersRequest, _jobs_pb2.ListUsersResponse]
+    """Gives users' limits and what they use, by name: all users to an admin, and otherwise the caller."""
 
 @_typing.type_check_only
 class JobServiceAsyncStub(JobServiceStub):
@@ -101,6 +107,10 @@ class JobServiceAsyncStub(JobServiceStub):
     """Asks a job to checkpoint and stop, and returns at once. A job that has ended stays as it is."""
     ResumeJob: _aio.UnaryUnaryMultiCallable[_jobs_pb2.ResumeJobRequest, _jobs_pb2.ResumeJobResponse]  # type: ignore[assignment]
     """Queues a job again, from its last checkpoint. FAILED_PRECONDITION if it has not ended."""
+    SetJobPriority: _aio.UnaryUnaryMultiCallable[_jobs_pb2.SetJobPriorityRequest, _jobs_pb2.SetJobPriorityResponse]  # type: ignore[assignment]
+    """Changes a job's priority. FAILED_PRECONDITION if it has ended, and PERMISSION_DENIED if that
+    is above its owner's limit, which only an admin may pass.
+    """
     DeleteJob: _aio.UnaryUnaryMultiCallable[_jobs_pb2.DeleteJobRequest, _jobs_pb2.DeleteJobResponse]  # type: ignore[assignment]
     """Removes a job and its files. FAILED_PRECONDITION if it has not ended."""
     ListFiles: _aio.UnaryUnaryMultiCallable[_jobs_pb2.ListFilesRequest, _jobs_pb2.ListFilesResponse]  # type: ignore[assignment]
@@ -109,6 +119,8 @@ class JobServiceAsyncStub(JobServiceStub):
     """Sends a file of that folder, such as "logs/rank-0.log", in chunks."""
     ListHosts: _aio.UnaryUnaryMultiCallable[_jobs_pb2.ListHostsRequest, _jobs_pb2.ListHostsResponse]  # type: ignore[assignment]
     """Lists the cluster's hosts, with their devices and who holds them."""
+    ListUsers: _aio.UnaryUnaryMultiCallable[_jobs_pb2.ListUsersRequest, _jobs_pb2.ListUsersResponse]  # type: ignore[assignment]
+    """Gives users' limits and what they use, by name: all users to an admin, and otherwise the caller."""
 
 class JobServiceServicer(metaclass=_abc_1.ABCMeta):
     """Submits, follows and steers jobs. It takes a user's or an admin's token.
@@ -195,6 +207,16 @@ class JobServiceServicer(metaclass=_abc_1.ABCMeta):
         """Queues a job again, from its last checkpoint. FAILED_PRECONDITION if it has not ended."""
 
     @_abc_1.abstractmethod
+    def SetJobPriority(
+        self,
+        request: _jobs_pb2.SetJobPriorityRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_jobs_pb2.SetJobPriorityResponse, _abc.Awaitable[_jobs_pb2.SetJobPriorityResponse]]:
+        """Changes a job's priority. FAILED_PRECONDITION if it has ended, and PERMISSION_DENIED if that
+        is above its owner's limit, which only an admin may pass.
+        """
+
+    @_abc_1.abstractmethod
     def DeleteJob(
         self,
         request: _jobs_pb2.DeleteJobRequest,
@@ -225,5 +247,13 @@ class JobServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_jobs_pb2.ListHostsResponse, _abc.Awaitable[_jobs_pb2.ListHostsResponse]]:
         """Lists the cluster's hosts, with their devices and who holds them."""
+
+    @_abc_1.abstractmethod
+    def ListUsers(
+        self,
+        request: _jobs_pb2.ListUsersRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_jobs_pb2.ListUsersResponse, _abc.Awaitable[_jobs_pb2.ListUsersResponse]]:
+        """Gives users' limits and what they use, by name: all users to an admin, and otherwise the caller."""
 
 def add_JobServiceServicer_to_server(servicer: JobServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,11 +1,12 @@
-"""The coordinator's state in SQLite. All SQL is here."""
+"""The coordinator's state in SQLite. All queries are here."""
 
 import asyncio
 import sqlite3
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import astuple
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,61 +17,14 @@ from pydantic_core import to_json
 from grouphead.errors import InputError
 from grouphead_service.disk import sync_path
 from grouphead_service.errors import BusyError
-from grouphead_service.status import Role, State, TokenStatus
-from grouphead_service.store.records import AttemptId, HostRecord, Job, Submission
+from grouphead_service.status import Condition, Role, State, TokenStatus, UserLimits
+from grouphead_service.store.migrations import migrate
+from grouphead_service.store.records import AttemptId, HostRecord, Job, Submission, Usage
 from grouphead_service.transfer import File
 
-_Record = TypeVar("_Record", Job, HostRecord)
+_Record = TypeVar("_Record", Job, HostRecord, UserLimits)
 
 _schema: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
-
-# Each script takes the schema up one version. Add to the end, and never edit a released one.
-_MIGRATIONS = (
-    """
-    CREATE TABLE jobs (
-        number INTEGER PRIMARY KEY,
-        id TEXT NOT NULL UNIQUE,
-        owner TEXT NOT NULL,
-        state TEXT NOT NULL,
-        record TEXT NOT NULL
-    );
-    CREATE INDEX jobs_by_state ON jobs (state);
-    CREATE INDEX jobs_by_owner ON jobs (owner);
-    CREATE TABLE submissions (
-        job INTEGER PRIMARY KEY REFERENCES jobs ON DELETE CASCADE,
-        owner TEXT NOT NULL,
-        key TEXT,
-        fingerprint TEXT NOT NULL,
-        working_folder TEXT NOT NULL,
-        spec TEXT NOT NULL,
-        UNIQUE (owner, key)
-    );
-    CREATE TABLE inputs (
-        job INTEGER NOT NULL REFERENCES jobs ON DELETE CASCADE,
-        path TEXT NOT NULL,
-        size INTEGER NOT NULL,
-        sha256 TEXT NOT NULL,
-        PRIMARY KEY (job, path)
-    ) WITHOUT ROWID;
-    CREATE INDEX inputs_by_digest ON inputs (sha256);
-    CREATE TABLE tokens (
-        digest TEXT PRIMARY KEY,
-        id TEXT NOT NULL UNIQUE,
-        name TEXT NOT NULL,
-        role TEXT NOT NULL,
-        create_time REAL NOT NULL,
-        is_revoked INTEGER NOT NULL DEFAULT 0
-    );
-    CREATE TABLE worker_tokens (
-        digest TEXT PRIMARY KEY,
-        job_id TEXT NOT NULL REFERENCES jobs (id),
-        attempt INTEGER NOT NULL,
-        rank INTEGER NOT NULL
-    );
-    CREATE INDEX worker_tokens_by_job ON worker_tokens (job_id);
-    CREATE TABLE hosts (name TEXT PRIMARY KEY, record TEXT NOT NULL);
-    """,
-)
 
 
 class Store:
@@ -85,7 +39,10 @@ class Store:
         self._last_sync: Future[None] | None = None
         self._database = sqlite3.connect(path or ":memory:")
         try:
-            self._migrate()
+            self._database.executescript(
+                "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA foreign_keys = ON;"
+            )
+            migrate(self._database)
         except sqlite3.DatabaseError as error:
             self.close()
             raise InputError(f'cannot open the store "{path}": {error}') from None
@@ -118,8 +75,11 @@ class Store:
                 "INSERT INTO inputs VALUES (?, ?, ?, ?)",
                 ((job.number, file.path, file.size, file.sha256) for file in submission.inputs),
             )
+            tags = ((job.number, tag) for tag in set(job.tags))
+            database.executemany("INSERT INTO tags VALUES (?, ?)", tags)
+            database.execute("INSERT INTO output_sizes VALUES (?, 0)", (job.number,))
 
-    def save_job(self, job: Job, spec: str | None = None) -> None:
+    def save_job(self, job: Job, spec: str | None = None, usage: Usage | None = None) -> None:
         """Also revokes the tokens of the job's workers, if their attempt is over."""
         with self._transaction() as database:
             database.execute(
@@ -132,6 +92,13 @@ class Store:
                 )
             if job.phase is None:
                 database.execute("DELETE FROM worker_tokens WHERE job_id = ?", (job.id,))
+                database.execute("DELETE FROM results WHERE job = ?", (job.number,))
+                results = ((job.number, *each) for each in job.progress.test.items())
+                database.executemany("INSERT INTO results VALUES (?, ?, ?)", results)
+            else:
+                database.execute("DELETE FROM output_sizes WHERE job = ?", (job.number,))
+            if usage is not None:
+                database.execute("REPLACE INTO usage VALUES (?, ?, ?, ?)", astuple(usage))
 
     def delete_job(self, job: Job) -> None:
         with self._transaction() as database:
@@ -148,8 +115,20 @@ class Store:
         query = "SELECT id FROM jobs WHERE id >= ? AND id < ? ORDER BY id LIMIT ?"
         return [each for (each,) in self._database.execute(query, (start, f"{start}~", limit))]
 
-    def ids(self, states: Collection[State], owner: str, before: int, limit: int) -> list[str]:
-        """Of jobs numbered below `before`, newest first. No states, or no owner, means any."""
+    def ids(
+        self,
+        states: Collection[State],
+        owner: str,
+        before: int,
+        limit: int,
+        tags: Collection[str] = (),
+        where: Collection[Condition] = (),
+        running_matches: Collection[int] = (),
+    ) -> list[str]:
+        """Of jobs numbered below `before`, newest first. No states, or no owner, means any.
+
+        Running jobs' results are not stored, so the caller numbers those that meet `where`.
+        """
         conditions, values = ["number < ?"], list[object]([before])
         if states:
             conditions.append(f"state IN ({', '.join('?' * len(states))})")
@@ -157,6 +136,15 @@ class Store:
         if owner:
             conditions.append("owner = ?")
             values.append(owner)
+        for tag in tags:
+            conditions.append("EXISTS (SELECT 1 FROM tags WHERE job = number AND tag = ?)")
+            values.append(tag)
+        for each in where:
+            conditions.append(
+                "(EXISTS (SELECT 1 FROM results WHERE job = number AND name = ? AND value "
+                f"{each.comparison} ?) OR number IN ({', '.join(map(str, running_matches))}))"
+            )
+            values += each.name, each.bound
         query = f"SELECT id FROM jobs WHERE {' AND '.join(conditions)} ORDER BY number DESC LIMIT ?"
         return [each for (each,) in self._database.execute(query, (*values, limit))]
 
@@ -195,6 +183,37 @@ class Store:
             "SELECT 1 FROM inputs CROSS JOIN jobs ON job = number WHERE sha256 = ? AND owner = ?"
         )
         return self._row(query, sha256, owner) is not None
+
+    def input_sizes(self, owner: str) -> dict[str, int]:
+        """Of the uploads that a user's jobs name, by digest."""
+        query = "SELECT DISTINCT sha256, size FROM jobs JOIN inputs ON job = number WHERE owner = ?"
+        return dict(self._database.execute(query, (owner,)))
+
+    def output_sizes(self, owner: str) -> tuple[int, list[str]]:
+        """The bytes of a user's measured output folders, and the ids of the other jobs."""
+        jobs = "FROM jobs LEFT JOIN output_sizes ON job = number WHERE owner = ?"
+        others = self._database.execute(f"SELECT id {jobs} AND bytes IS NULL", (owner,))
+        return int(self._row(f"SELECT total(bytes) {jobs}", owner)[0]), [id_ for (id_,) in others]
+
+    def save_output_sizes(self, sizes: Mapping[str, int]) -> None:
+        """By job's id. A size is forgotten when its job runs again."""
+        query = "REPLACE INTO output_sizes SELECT number, ? FROM jobs WHERE id = ?"
+        with self._transaction() as database:
+            database.executemany(query, zip(sizes.values(), sizes, strict=True))
+
+    def owners(self) -> list[str]:
+        return [owner for (owner,) in self._database.execute("SELECT DISTINCT owner FROM jobs")]
+
+    def usage(self) -> list[Usage]:
+        return [Usage(*row) for row in self._database.execute("SELECT * FROM usage")]
+
+    def save_user(self, name: str, limits: UserLimits) -> None:
+        with self._transaction() as database:
+            database.execute("REPLACE INTO users VALUES (?, ?)", (name, _encode(limits)))
+
+    def users(self) -> dict[str, UserLimits]:
+        rows = self._database.execute("SELECT name, record FROM users")
+        return {name: _decode(UserLimits, record) for name, record in rows}
 
     def add_token(self, digest: str, token: TokenStatus) -> None:
         """One that is known stays as it is, so a revoked token never comes back."""
@@ -237,19 +256,6 @@ class Store:
         rows = self._database.execute("SELECT record FROM hosts ORDER BY name")
         return [_decode(HostRecord, record) for (record,) in rows]
 
-    def _migrate(self) -> None:
-        self._database.executescript(
-            "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA foreign_keys = ON;"
-        )
-        (version,) = self._row("PRAGMA user_version")
-        if version > len(_MIGRATIONS):
-            raise sqlite3.DatabaseError(
-                f"it is of version {version}, and this Grouphead reads up to {len(_MIGRATIONS)}; "
-                "upgrade Grouphead"
-            )
-        for number, script in enumerate(_MIGRATIONS[version:], start=version + 1):
-            self._database.executescript(f"BEGIN; {script} PRAGMA user_version = {number}; COMMIT;")
-
     def _row(self, query: str, *values: object) -> Any:
         return self._database.execute(query, values).fetchone()
 
@@ -264,7 +270,7 @@ class Store:
             ) from None
 
 
-def _encode(record: Job | HostRecord) -> str:
+def _encode(record: Job | HostRecord | UserLimits) -> str:
     """It needs no schema, so `run` builds none as it starts. A loss of NaN is kept."""
     reported_again = {"progress": {"data_summary"}}
     return to_json(record, inf_nan_mode="constants", exclude=reported_again).decode()

@@ -1,5 +1,9 @@
-"""The coordinator's records of jobs and hosts. The store keeps them as JSON, by these names."""
+"""The coordinator's records of jobs and hosts. The store keeps them as JSON, by these names.
 
+A new field needs a default, which is what the records that are already stored will have.
+"""
+
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -51,6 +55,7 @@ class Intent(StrEnum):
 
     CANCEL = "cancel"
     REQUEUE = "requeue"
+    TIME_LIMIT = "time_limit"
 
 
 @dataclass(frozen=True)
@@ -99,7 +104,9 @@ class AttemptId:
 class Attempt:
     """One launch of a job. It holds the rendezvous too, which thus outlasts the coordinator.
 
-    If it `is_excused`, its failure is not counted against the job's restarts.
+    If it `is_excused`, its failure is not counted against the job's restarts. It `is_backfill` if
+    it began while a job ahead of it, of its own priority, waited for more devices. It is charged
+    from `start_time` to `end_time`. `saved_time` is when its newest checkpoint arrived.
     """
 
     number: int = 0
@@ -110,6 +117,9 @@ class Attempt:
     is_excused: bool = False
     nccl_id: str = ""
     keys: Mapping[str, str] = field(default_factory=dict)
+    is_backfill: bool = False
+    saved_time: float | None = None
+    end_time: float | None = None
 
 
 @dataclass(frozen=True)
@@ -128,6 +138,7 @@ class JobOptions:
     threads: int | None = None
     start_seconds: float | None = None
     stall_seconds: float | None = None
+    time_limit: float | None = None
 
 
 @dataclass(frozen=True)
@@ -135,7 +146,9 @@ class Job:
     """All of a job but its spec and inputs, which are large.
 
     Its age in the queue runs from `entry_time`, which a resume resets and a restart does not.
-    `queue_time` is when it last began to wait. `checkpoints` come newest first.
+    `queue_time` is when it last began to wait. `checkpoints` come newest first. A queued job has
+    a `turn_time` once its turn has come, which it keeps until it starts. `run_seconds` is the time
+    of the attempts that have ended since `entry_time`.
     """
 
     id: str
@@ -159,6 +172,9 @@ class Job:
     notices: tuple[str, ...] = ()
     events: tuple[Event, ...] = ()
     failure: Failure | None = None
+    tags: tuple[str, ...] = ()
+    turn_time: float | None = None
+    run_seconds: float = 0.0
 
     @property
     def attempt_id(self) -> AttemptId:
@@ -174,9 +190,10 @@ class Job:
         return self.attempt.workers
 
     @property
-    def turn(self) -> tuple[int, float, int]:
-        """The job's place in the queue: the lower goes first."""
-        return -self.terms.priority, self.entry_time, self.number
+    def turn(self) -> tuple[int, float, float, int]:
+        """The job's place among its owner's queued jobs: the lower goes first."""
+        came = math.inf if self.turn_time is None else self.turn_time
+        return -self.terms.priority, came, self.entry_time, self.number
 
     @property
     def checkpoint_step(self) -> int | None:
@@ -213,6 +230,11 @@ class Job:
             self.end_time,
             waiting,
             self.events,
+            self.tags,
+            self.terms.time_limit,
+            self.run_seconds,
+            self.attempt.start_time if self.phase else None,
+            self.state is State.CANCELLED and self.attempt.intent is Intent.TIME_LIMIT,
         )
 
 
@@ -225,6 +247,16 @@ class Submission:
     inputs: tuple[File, ...] = ()
     key: str | None = None
     fingerprint: str = ""
+
+
+@dataclass(frozen=True)
+class Usage:
+    """The decayed device time of a user's ended attempts on one kind of device, as of `time`."""
+
+    owner: str
+    kind: str
+    seconds: float = 0.0
+    time: float = 0.0
 
 
 @dataclass(frozen=True)
