@@ -1,0 +1,1 @@
+"""timm's and transformers' models, read from their JSON and safetensors files."""

@@ -1,0 +1,178 @@
+"""What a model's JSON files say, apart from the architectures' own settings."""
+
+import math
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from grouphead.formats.hub.repository import CONFIG, PREPROCESSOR, Repository
+from grouphead.spec.data import Transform
+
+Size = Annotated[int, Field(ge=1, le=2**16)]
+Rate = Annotated[float, Field(ge=0, lt=1)]
+Epsilon = Annotated[float, Field(ge=0)]
+
+_Share = Annotated[float, Field(ge=0.1, le=2)]
+_Deviation = Annotated[float, Field(ge=1e-6)]
+_IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+
+
+class Config(BaseModel):
+    """The keys that decide what a model computes. A Literal lists the values that are built."""
+
+    model_config = ConfigDict(
+        frozen=True, allow_inf_nan=False, defer_build=True, protected_namespaces=()
+    )
+
+    @classmethod
+    def read(cls, repository: Repository, name: str = CONFIG) -> Self:
+        try:
+            return cls.model_validate(repository.read_json(name))
+        except ValidationError as error:
+            fault = error.errors()[0]
+        key = ".".join(map(str, fault["loc"]))
+        if fault["type"] == "missing":
+            raise repository.error(f'{name} has no "{key}"; copy it again')
+        given = f'"{key}" is {fault["input"]!r:.60} in {name}'
+        if fault["type"] in ("literal_error", "extra_forbidden"):
+            raise repository.unsupported(f"{given}, which Grouphead does not build")
+        raise repository.error(f"{given}; {fault['msg'][:1].lower()}{fault['msg'][1:]}")
+
+
+class TimmImages(Config):
+    input_size: tuple[Size, Size, Size] = (3, 224, 224)
+    interpolation: Literal["bilinear", "bicubic"] = "bicubic"
+    crop_pct: _Share | None = None
+    crop_mode: Literal["center", "squash"] | None = None
+    mean: tuple[float, ...] = _IMAGENET[0]
+    std: tuple[_Deviation, ...] = _IMAGENET[1]
+
+    def transform(self) -> Transform:
+        _, height, width = self.input_size
+        resize = [math.floor(side / (self.crop_pct or 0.875)) for side in (height, width)]
+        if height != width:
+            # A Transform's crop is square.
+            resize = [height, width]
+        elif self.crop_mode != "squash":
+            resize = resize[:1]
+        crop = height if height == width else 0
+        return _transform(resize, crop, self.interpolation, 1 / 255, self.mean, self.std)
+
+
+class TimmArguments(Config):
+    """What was given to `timm.create_model`. Those that only change shapes need no reading."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    num_classes: Any = None
+    in_chans: Any = None
+    drop_rate: Rate = 0
+    drop_path_rate: Rate = 0
+
+
+class TimmConfig(Config):
+    """The architecture is given only by its name."""
+
+    architecture: str
+    global_pool: Literal["avg"] | None = None
+    label_names: list[str] | dict[int, str] = []
+    pretrained_cfg: TimmImages
+    model_args: TimmArguments = Field(default_factory=TimmArguments)
+
+    def class_names(self) -> tuple[str, ...]:
+        names = self.label_names
+        return tuple(names) if isinstance(names, list) else _in_order(names)
+
+
+class TransformersConfig(Config):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    id2label: dict[int, str] | None = None
+
+    def class_names(self) -> tuple[str, ...]:
+        names = _in_order(self.id2label or {})
+        return () if all(name == f"LABEL_{i}" for i, name in enumerate(names)) else names
+
+
+class _Sides(Config):
+    shortest_edge: Size | None = None
+    height: Size | None = None
+    width: Size | None = None
+
+
+class _Processor(Config):
+    """transformers' image processors. What the file leaves out depends on their class."""
+
+    image_processor_type: str | None = None
+    feature_extractor_type: str | None = None
+    do_resize: bool = True
+    size: Size | _Sides | None = None
+    resample: Literal[2, 3] | None = None
+    crop_pct: _Share | None = None
+    do_center_crop: bool | None = None
+    crop_size: Size | _Sides | None = None
+    do_rescale: bool = True
+    rescale_factor: Annotated[float, Field(gt=0)] = 1 / 255
+    do_normalize: bool = True
+    image_mean: tuple[float, ...] | float = 0.5
+    image_std: tuple[_Deviation, ...] | _Deviation = 0.5
+
+
+def processor_transform(repository: Repository, usual: str) -> Transform | None:
+    """What preprocessor_config.json does to an image. `usual` is the model's own processor."""
+    if not (repository.folder / PREPROCESSOR).exists():
+        return None
+    config = _Processor.read(repository, PREPROCESSOR)
+    kind = config.image_processor_type or config.feature_extractor_type or usual
+    resize: list[int]
+    if kind.startswith("ConvNext"):
+        crop = _sides(config.size, 384)[0]
+        resize = [int(crop / (config.crop_pct or 0.875))] if crop < 384 else [crop, crop]
+    elif kind.startswith(("ViT", "DeiT")):
+        is_deit = kind.startswith("DeiT")
+        resize = _sides(config.size, 256 if is_deit else 224)
+        crops = is_deit if config.do_center_crop is None else config.do_center_crop
+        height, width = _sides(config.crop_size, 224) if crops else resize
+        if crops and height != width:
+            raise repository.unsupported(f"the crop in {PREPROCESSOR} is not square")
+        crop = height if height == width else 0
+    else:
+        raise repository.unsupported(f'Grouphead does not know the image processor "{kind}"')
+    resample = config.resample or (2 if kind.startswith("ViT") else 3)
+    return _transform(
+        resize if config.do_resize else [],
+        crop if config.do_resize or config.do_center_crop else 0,
+        "bilinear" if resample == 2 else "bicubic",
+        config.rescale_factor if config.do_rescale else 1,
+        *((config.image_mean, config.image_std) if config.do_normalize else (0, 1)),
+    )
+
+
+def _sides(size: int | _Sides | None, default: int) -> list[int]:
+    if not isinstance(size, _Sides):
+        return [size or default] * 2
+    return [each or size.shortest_edge or default for each in (size.height, size.width)]
+
+
+def _transform(
+    resize: list[int],
+    crop: int,
+    interpolation: str,
+    rescale: float,
+    mean: tuple[float, ...] | float,
+    std: tuple[float, ...] | float,
+) -> Transform:
+    means, deviations = (each if isinstance(each, tuple) else (each,) for each in (mean, std))
+    return Transform.model_validate(
+        {
+            "resize": resize,
+            "crop_size": crop,
+            "interpolation": interpolation,
+            "mean_value": [each / rescale for each in means],
+            "scale": [rescale / each for each in deviations or (1,)],
+        }
+    )
+
+
+def _in_order(names: dict[int, str]) -> tuple[str, ...]:
+    return tuple(names.get(index, str(index)) for index in range(len(names)))
