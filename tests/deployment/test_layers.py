@@ -15,7 +15,7 @@ from tests.recorded import assert_agrees
 from tests.spec.refusals import refusal
 
 _IMAGE = (2, 3, 7, 6)
-_NOT_DEPLOYED = {"Accuracy", "Filter", "HDF5Output", "Input", "Python", "Silence"}
+_NOT_DEPLOYED = {"Accuracy", "Confusion", "Filter", "HDF5Output", "Input", "Python", "Silence"}
 _ONLY_OURS = {each.type for each in (*caffe2_cases(), *transformer_cases())}
 _NOT_IN_OPENCV = {
     *("ArgMax", "BatchReindex", "Embed", "Im2col", "LSTM", "LSTMUnit", "Parameter", "RNN"),

@@ -8,6 +8,7 @@ import grouphead
 
 NO_GRADIENT = [
     "Accuracy",
+    "Confusion",
     "ArgMax",
     "Data",
     "DummyData",

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from grouphead.runtime.blob import Blob
     from grouphead.runtime.net import Net
     from grouphead.runtime.python.layer import Layer
+    from grouphead.runtime.python.metric import Metric
     from grouphead.runtime.python.standalone import create_layer
     from grouphead.spec.net import Phase
     from grouphead.traced.layer import TracedLayer
@@ -33,6 +34,7 @@ __all__ = [
     "InputError",
     "Layer",
     "LayerError",
+    "Metric",
     "Net",
     "Phase",
     "Solver",
@@ -54,6 +56,7 @@ _MODULES = {
     "Blob": "runtime.blob",
     "GradientError": "diagnostics.gradient_check",
     "Layer": "runtime.python.layer",
+    "Metric": "runtime.python.metric",
     "Net": "runtime.net",
     "Phase": "spec.net",
     "Solver": "runs.solver",

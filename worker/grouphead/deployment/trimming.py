@@ -14,7 +14,7 @@ _PROBABILITIES = {
     **dict.fromkeys(("softmaxwithloss", "segnetsoftmaxwithloss"), "Softmax"),
     **dict.fromkeys(("sigmoidcrossentropyloss", "balancedsigmoidcrossentropyloss"), "Sigmoid"),
 }
-_ACCURACIES = ("accuracy", "segaccuracy", "segnetaccuracy")
+_ACCURACIES = ("accuracy", "confusion", "segaccuracy", "segnetaccuracy")
 _TRAINING_KEYS = {"include": (), "exclude": (), "loss_weight": (), "propagate_down": ()}
 
 

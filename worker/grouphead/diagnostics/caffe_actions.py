@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from grouphead.runs.caffe_log import output_lines
 from grouphead.runtime.executor import Executor
 from grouphead.runtime.net import Net, entered
-from grouphead.training.detection import average_precisions, marks_detections, mean_of
 from grouphead.training.results import Output
+from grouphead.training.totals.detection import average_precisions, marks_detections, mean_of
 
 _PROPERTY_LABELS = {
     "major": "Major revision number",

@@ -1,7 +1,7 @@
 """Runs a test net over its data, with the passes divided among the workers."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
@@ -17,15 +17,16 @@ from grouphead.compiler.batch_means import (
     follow_samples,
 )
 from grouphead.compiler.graph import Graph
+from grouphead.data.batches import Turn
 from grouphead.ir.wiring import Value
 from grouphead.layers.base import SUM
-from grouphead.layers.classification import Accuracy
-from grouphead.layers.forks.segmentation import SegAccuracy
 from grouphead.runtime.executor import Executor
 from grouphead.spec.job import JobSpec
-from grouphead.training.detection import Detections
 from grouphead.training.feed import Feed, own_shards
 from grouphead.training.results import Output, Outputs, Scores
+from grouphead.training.totals.base import gather_parts, read_later
+from grouphead.training.totals.detection import detection_totals
+from grouphead.training.totals.sums import accuracies_by_class, metrics_of, summed_totals, summing
 from grouphead.user_code.remembering import remembers_passes
 
 _LARGEST_LISTED = 10_000
@@ -36,14 +37,15 @@ class Evaluation:
     """Of a net with its own data layers, as in Caffe: the plain mean over `passes` batches.
 
     `position` counts the evaluations so far. The layers get it as their step, and so read on.
-    An accuracy by class is over that class's labels, since many a batch has none of them.
+    The results that are no mean, such as a metric's, come from the `totals`.
     If a pass may depend on those before it, the passes cannot be divided. Every worker then makes
     them all, so that their layers stay alike, and rank 0's results count.
     """
 
     def __init__(self, net: Executor, feed: Feed, passes: int, job: JobSpec) -> None:
         self.net, self.feed, self.passes = net, feed, passes
-        self._detections = Detections(net, job)
+        self.totals = [*summed_totals(net), *detection_totals(net, job)]
+        replaced = [value for total in self.totals for value in total.replaces]
         self.position = 0
         self.forward: Callable[[], None] = net.forward
         self._outputs = Outputs(net)
@@ -52,19 +54,8 @@ class Evaluation:
             value: size
             for value in net.graph.outputs
             if 1 < (size := math.prod(net.built_shapes[value])) <= _LARGEST_LISTED
-            and value not in (*net.graph.inputs, *self._detections.values)
+            and value not in (*net.graph.inputs, *replaced)
         }
-        self._by_class = {
-            value: counted
-            for value, counted in _accuracies_by_class(net.graph).items()
-            if net.built_shapes[value] != (1,)
-        }
-        self._pixel_counts = {
-            node.tops[0]: (node.state, net.built_shapes[node.bottoms[0]][1])
-            for node in net.graph.nodes
-            if isinstance(node.layer, SegAccuracy) and node.state and node.tops[0] in self._listed
-        }
-        self._listed = {v: size for v, size in self._listed.items() if v not in self._pixel_counts}
 
     def run(
         self,
@@ -81,32 +72,30 @@ class Evaluation:
         watched = [(value, 1) for value in self._scalars] + list(self._listed.items())
         # For each output, the weighted sums of its numbers, and last the sum of the weights.
         sums = [np.zeros(size + 1) for _, size in watched]
-        # For each accuracy by class, the hits and the labels of each class.
-        counts = {value: np.zeros((2, *self.net.built_shapes[value])) for value in self._by_class}
-        # For each SegAccuracy, each class's hits, labels and predictions. A pass's lead its state.
-        counts |= {v: np.zeros((3, classes)) for v, (_, classes) in self._pixel_counts.items()}
-        gave_up, unread = False, None
-        self._detections.clear()
+        gave_up, unread, key = False, None, self._key(step)
+        for total in self.totals:
+            total.clear()
         try:
-            for _ in self.feed.shards(self._key(step), own, self.passes):
-                if gave_up := gives_up():
-                    break
-                if not self._has_samples():
-                    continue
-                self.forward()
-                if is_whole and communicator.rank:
-                    continue
-                self._detections.add_pass()
-                # A pass is read once the next is queued, so that a GPU has work meanwhile.
-                previous, unread = unread, self._add_later(watched, sums, counts)
-                if previous:
-                    previous()
+            with summing(self.net):
+                for shard in self.feed.shards(key, own, self.passes):
+                    if gave_up := gives_up():
+                        break
+                    if not self._has_samples():
+                        continue
+                    self.forward()
+                    if is_whole and communicator.rank:
+                        continue
+                    # A pass is read once the next is queued, so that a GPU has work meanwhile.
+                    turn = Turn(key, shard, self.passes)
+                    previous, unread = unread, self._add_later(watched, sums, turn)
+                    if previous:
+                        previous()
+            if unread:
+                unread()
         except Exception as error:
             if not (gave_up := holds_back(error)):
                 raise
-        if unread:
-            unread()
-        if not self._add_over_workers([*sums, *counts.values()], gave_up, communicator):
+        if not self._add_over_workers(sums, gave_up, communicator):
             return None
         self.position += 1
         means = [row[:-1] / (float(row[-1]) or 1) for row in sums]
@@ -118,20 +107,12 @@ class Evaluation:
             Output(value.name, self.net.losses.get(value, 0), mean.tolist())
             for value, mean in zip(self._listed, means[count:], strict=True)
         ]
-        for value in self._pixel_counts:
-            figures = SegAccuracy.of_counts(counts.pop(value))
-            keys = (f"{value.name}/{each}" for each in SegAccuracy.metrics)
-            results |= zip(keys, figures, strict=True)
-            listed.append(Output(value.name, 0, figures))
-        by_class = {}
-        for value, (hits, labels) in counts.items():
-            shares, names = (hits / np.maximum(labels, 1)).tolist(), self._class_names(value)
-            for label in np.flatnonzero(labels).tolist():
-                by_class[f"{value.name}/{names.get(label, label)}"] = shares[label]
-            if value not in self._listed:
-                listed.append(Output(value.name, 0, shares))
-        outputs = sorted([*self._outputs.scalars(results), *listed], key=lambda each: each.name)
-        return self._detections.added_to(Scores(results, by_class, outputs), communicator)
+        scores = Scores(results, [*self._outputs.scalars(results), *listed])
+        gathered = gather_parts(self.totals, communicator, self.net.backend)
+        for total, parts in zip(self.totals, gathered, strict=True):
+            total.finish(parts, scores, communicator.rank)
+        scores.outputs.sort(key=lambda each: each.name)
+        return scores
 
     @cached_property
     def _is_sequential(self) -> bool:
@@ -143,15 +124,8 @@ class Evaluation:
         return any(
             remembers_passes(type(layer.instance))
             for node, layer in net.python_layers.items()
-            if node.bottoms
+            if node.bottoms and node not in metrics_of(net)
         )
-
-    def _class_names(self, accuracy: Value) -> dict[int, str]:
-        labels, _ = self._by_class[accuracy]
-        for part in self.net.sources:
-            if labels in part.data.blobs:
-                return dict(enumerate(part.data.shards.source.class_names or ()))
-        return {}
 
     def _key(self, step: int) -> int:
         return self.position
@@ -167,40 +141,22 @@ class Evaluation:
     def _finish(self, means: dict[Value, float]) -> None:
         """May change the weighted means over the passes."""
 
-    def _read_later(self, value: Value) -> Callable[[], HostArray]:
-        return self.net.backend.download_later(self.net.slots[value].data.values())
-
     def _add_later(
-        self,
-        watched: Sequence[tuple[Value, int]],
-        sums: Sequence[HostArray],
-        counts: Mapping[Value, HostArray],
+        self, watched: Sequence[tuple[Value, int]], sums: Sequence[HostArray], turn: Turn
     ) -> Callable[[], None]:
         """Queues copies of this pass's outputs. The result waits for them, and adds them up."""
-        copies = [(self._read_later(v), self._weights_later(v)) for v, _ in watched]
-        accuracies = [
-            (counts[value], self._read_later(value), self._read_later(labels), ignored)
-            for value, (labels, ignored) in self._by_class.items()
-        ]
-
-        pixels = [
-            (counts[v], self._read_later(state)) for v, (state, _) in self._pixel_counts.items()
-        ]
+        copies = [(read_later(self.net, v), self._weights_later(v)) for v, _ in watched]
+        totals = [total.add_later(turn) for total in self.totals]
 
         def add() -> None:
-            for count, read_state in pixels:
-                count += read_state()[: count.size].reshape(count.shape)
             for (_, size), row, (read, weights) in zip(watched, sums, copies, strict=True):
                 numbers = read().astype(np.float64)
                 numbers = numbers.sum(keepdims=True) if size == 1 else numbers
                 if numbers.size == size:
                     factor, weight = weights()
                     row += np.append(factor * numbers, weight)
-            for count, read_shares, read_labels, ignored in accuracies:
-                labels, classes = np.trunc(read_labels()), count.shape[1]
-                labels = labels[(labels >= 0) & (labels < classes) & (labels != ignored)]
-                members = np.bincount(labels.astype(np.intp), minlength=classes)
-                count += np.rint(read_shares() * members), members
+            for add_total in totals:
+                add_total()
 
         return add
 
@@ -263,7 +219,7 @@ class SourceEvaluation(Evaluation):
         if not divisor.reads_values:
             count = divisor.of_shape(self.net.slots[counted].shape)
             return lambda: (count, count)
-        read = self._read_later(counted)
+        read = read_later(self.net, counted)
         return lambda: (float(divisor.counter(np)(read())),) * 2
 
     def _finish(self, means: dict[Value, float]) -> None:
@@ -283,16 +239,5 @@ def evaluated_graph(graph: Graph, job: JobSpec) -> Graph:
 
 def watched_labels(graph: Graph) -> list[Value]:
     """Those that an evaluation reads, to weigh its results."""
-    by_class = [labels for labels, _ in _accuracies_by_class(graph).values()]
+    by_class = [node.bottoms[1] for node in accuracies_by_class(graph)]
     return counted_values(follow_samples(graph).uneven) + by_class
-
-
-def _accuracies_by_class(graph: Graph) -> dict[Value, tuple[Value, int | None]]:
-    """The outputs that are an Accuracy layer's second top: their labels, and the one to skip."""
-    return {
-        top: (node.bottoms[1], node.layer.ignore_label)
-        for node in graph.nodes
-        if isinstance(node.layer, Accuracy)
-        for top in node.tops[1:]
-        if top in graph.outputs
-    }

@@ -25,6 +25,7 @@ from grouphead.training.evaluation import (
 )
 from grouphead.training.feed import Feed
 from grouphead.training.preparation import PreparedNet, net_roles, prepare, starting_weights
+from grouphead.training.totals.sums import idle_metrics
 
 _PIECE_ELEMENTS = 1 << 22
 """A GPU compares this many at a time, so that it needs little memory for it."""
@@ -48,6 +49,7 @@ class Replica:
             kept, job.seed, for_solver=True, recompute=job.memory == "low", as_caffe=as_caffe
         )
         self.net = Executor(train.graph, backend, settings, weights, data=train.data)
+        idle_metrics(self.net)
         if job.weights:
             self.net.weight_report.require_a_match(job.origin.locate("weights"))
         assert self.net.flat is not None

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 
 from grouphead.ir.wiring import Value
 from grouphead.runtime.executor import Executor
+from grouphead.runtime.python.metric import Metric
 
 _COLUMNS = ("step", "phase", "time", "lr", "loss")
 """The names that a row of metrics has for itself."""
@@ -39,15 +40,15 @@ class Output:
     values: Sequence[float]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Scores:
-    """`results` has the loss and the scalar outputs by name, and `by_class` each Accuracy layer's
-    second top, as `top/class`. `outputs` are all that Caffe's log lists."""
+    """`results` has the loss, the scalar outputs and the metrics by name, and `by_class` the
+    figures of single classes. `outputs` are all that Caffe's log lists."""
 
     results: dict[str, float]
-    by_class: dict[str, float]
-    outputs: Sequence[Output]
-    remarks: Sequence[str] = ()
+    outputs: list[Output]
+    by_class: dict[str, float] = field(default_factory=dict)
+    remarks: list[str] = field(default_factory=list)
     """Lines that come before the outputs in Caffe's log."""
 
 
@@ -56,10 +57,13 @@ class Outputs:
 
     def __init__(self, net: Executor) -> None:
         self._losses = net.losses
+        layers = net.python_layers.items()
+        metrics = {node.tops[0] for node, layer in layers if isinstance(layer.instance, Metric)}
         self._scalars = [
             value
             for value in net.graph.outputs
-            if math.prod(net.built_shapes[value]) == 1 and value not in net.graph.inputs
+            if math.prod(net.built_shapes[value]) == 1
+            and value not in (*net.graph.inputs, *metrics)
         ]
         self.values: Sequence[Value] = list(dict.fromkeys([*self._losses, *self._scalars]))
 
@@ -80,4 +84,8 @@ class Outputs:
 
     def _key(self, value: Value) -> str:
         is_the_loss = value.name == "loss" and self._losses in ({}, {value: 1})
-        return f"output/{value.name}" if value.name in _COLUMNS and not is_the_loss else value.name
+        return value.name if is_the_loss else result_name(value.name)
+
+
+def result_name(output: str) -> str:
+    return f"output/{output}" if output in _COLUMNS else output

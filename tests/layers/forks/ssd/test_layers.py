@@ -8,7 +8,7 @@ import grouphead
 from grouphead.data.boxes import suppress
 from grouphead.errors import GroupheadError
 from grouphead.layers.forks.notes import _log_once
-from grouphead.training.detection import average_precisions
+from grouphead.training.totals.detection import average_precisions
 from tests.layers.forks.ssd import cases
 from tests.layers.single import forward, net_of, run
 from tests.nets import assert_close, random

@@ -18,7 +18,7 @@ from grouphead.spec.net import LayerSpec
 
 
 class DetectionFiles:
-    """A row of `passes` has the round of the test images and the image's place among them, and
+    """A row has the round of the test images and the image's place among them, and
     then the class, the score and the corners."""
 
     def __init__(self, layer: DetectionOutput, spec: LayerSpec) -> None:
@@ -41,12 +41,12 @@ class DetectionFiles:
                     "is in the format VOC; rename it",
                     "save_output_param",
                 )
-        self.passes: list[HostArray] = []
 
-    def add_pass(self) -> None:
+    def latest(self) -> HostArray:
+        """The rows of the last pass."""
         rows, first = self._layer.latest
         places = np.divmod(first + rows[:, 0], len(self._images))
-        self.passes.append(np.column_stack([*places, rows[:, 1:]]))
+        return np.column_stack([*places, rows[:, 1:]])
 
     def write(self, numbers: HostArray) -> None:
         """All workers' passes. A failure to write must not end a long run."""

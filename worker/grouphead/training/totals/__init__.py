@@ -1,0 +1,1 @@
+"""Results over a whole evaluation that are no mean over its passes."""
