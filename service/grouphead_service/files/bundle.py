@@ -14,7 +14,7 @@ from grouphead_service.transfer import File
 
 def gather(job: JobSpec, include: Iterable[StrPath] = ()) -> list[File]:
     """Each file's `path` is its absolute one, less the first "/"."""
-    paths = dict.fromkeys(Path(each).absolute() for each in job.weight_files)
+    paths = dict.fromkeys(Path(each).absolute() for each in (*job.weight_files, *job.model_files))
     for path in _chosen(job, include):
         paths[path] = None
         limits.require_at_most(

@@ -1,6 +1,6 @@
 """Matches stored weights to a net's parameters, by layer name."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +26,12 @@ class WeightReport:
     def __str__(self) -> str:
         groups = {"loaded": self.loaded, "fresh": self.fresh, "unused": self.unused}
         return "\n".join(f"{key}: {', '.join(names) or '-'}" for key, names in groups.items())
+
+    def of(self, layers: Collection[str]) -> "WeightReport":
+        """As it would be if the stored weights had been only those of `layers`."""
+        fresh = (*(name for name in self.loaded if name not in layers), *self.fresh)
+        loaded, unused = ((n for n in each if n in layers) for each in (self.loaded, self.unused))
+        return WeightReport(tuple(loaded), fresh, tuple(unused))
 
     def require_a_match(self, where: Location | None) -> None:
         if self.fresh and not self.loaded:

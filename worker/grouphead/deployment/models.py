@@ -202,7 +202,7 @@ def _from_folder(folder: OutputFolder, weights: Path | None) -> _Stored:
         values = read_weights(weights)
     net, source = job.net_in(Phase.TEST), data.test or data.train
     if kept := code_for_weights(folder.path, weights):
-        net, source = kept.in_net(net), source and kept.with_mean(source)
+        net, source = kept.in_net(net), source and kept.in_source(source)
     return _Stored(
         net,
         values,

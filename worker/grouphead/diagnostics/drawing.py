@@ -14,6 +14,7 @@ from grouphead.formats.atomic import publish
 from grouphead.formats.caffe.solver_jobs import is_caffe_solver
 from grouphead.formats.job_files import load_job
 from grouphead.formats.net_files import load_net
+from grouphead.formats.pretrained import load_pretrained
 from grouphead.ir.shapes import Shape, describe
 from grouphead.ir.wiring import Value
 from grouphead.layers.external import Python
@@ -33,15 +34,17 @@ _SHOWN_OPTIONS = ("pool", "operation", "kernel_size", "stride", "pad", "dilation
 
 
 def draw_net(path: StrPath, *, phase: str | int = "train", overrides: Sequence[str] = ()) -> str:
-    """The net of a job file or output folder, changed by `overrides`, or of a net file.
+    """The net of a job file or output folder, changed by `overrides`, or of a net or model.
 
     Shapes that only missing data or code could tell are left out, with a notice.
     """
     wanted = Phase.parse(phase)
-    record = None
-    if (folder := OutputFolder(expand_path(path))).path.is_dir():
+    record, model = None, None if overrides else load_pretrained(path)
+    if model is None and (folder := OutputFolder(expand_path(path))).path.is_dir():
         path, record = folder.job, None if overrides else Record.read(folder.path)
-    if record is not None:
+    if model is not None:
+        graph, shapes = _of_net(model.net, wanted)
+    elif record is not None:
         graph, shapes = _of_run(load_job(path, ["data={}", "weights=null"]), record, wanted)
     elif is_caffe_solver(path) or _is_job(path):
         graph, shapes = _of_job(load_job(path, overrides), wanted)

@@ -106,10 +106,31 @@ def _net(declared: Schema) -> Schema:
         "required": ["path"],
     }
     listed = {"properties": properties | {"layers": layers}, "required": ["layers"]}
+    pretrained = {
+        "properties": {
+            "pretrained": {"type": "string", "description": "hf://owner/name, a folder or .onnx"},
+            "classes": {"type": "integer", "minimum": 1},
+            "preprocess": {"type": "boolean"},
+            "layers": layers,
+            **{
+                key: properties[key]
+                for key in ("name", "freeze", "python_path")
+                if key in properties
+            },
+        },
+        "required": ["pretrained"],
+    }
     closed = {"type": "object", "additionalProperties": False}
     return {
-        "description": "Layers, a builder, or the path of a .yaml or .prototxt file.",
-        "anyOf": [closed | listed, closed | built, closed | named, layers, {"type": "string"}],
+        "description": "Layers, a builder, a pretrained model, or a .yaml or .prototxt file.",
+        "anyOf": [
+            closed | listed,
+            closed | built,
+            closed | named,
+            closed | pretrained,
+            layers,
+            {"type": "string"},
+        ],
     }
 
 

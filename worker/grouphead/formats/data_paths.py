@@ -50,7 +50,7 @@ def resolve_data(data: DataSpec, origin: Origin, search: SearchPath) -> DataSpec
 
 
 def input_file(written: str, origin: Origin, folder: Path, *, is_needed: bool = True) -> str:
-    path = _input_path(written, origin, folder)
+    path = input_path(written, origin, folder)
     if is_needed:
         require_file(path, origin.locate())
     return absolute_path(path)
@@ -88,7 +88,7 @@ def _resolve_source(
         if isinstance(written, tuple):
             found[key] = tuple(input_file(w, where.at(i), folder) for i, w in enumerate(written))
         elif written is not None:
-            path = _input_path(written, where, folder)
+            path = input_path(written, where, folder)
             path = _zipped_or_not(path) if isinstance(source, IdxSource) else path
             is_file = key in source.file_keys or (source.format == "lmdb" and os.path.isfile(path))  # noqa: PTH113
             (require_file if is_file else require_folder)(path, where.locate())
@@ -150,7 +150,7 @@ def _zipped_or_not(path: Path) -> Path:
     return other if not os.path.lexists(path) and os.path.lexists(other) else path
 
 
-def _input_path(written: str, origin: Origin, folder: Path) -> Path:
+def input_path(written: str, origin: Origin, folder: Path) -> Path:
     written = origin.spelling or written
     return expand_path(written, Path() if is_from_shell(written, origin, folder) else folder)
 

@@ -10,6 +10,7 @@ from grouphead.formats.caffe.importing import job_document
 from grouphead.formats.caffe.solver_jobs import is_caffe_solver, load_caffe_solver, with_caffe_batch
 from grouphead.formats.data_paths import input_file, is_from_shell, resolve_data
 from grouphead.formats.net_files import SearchPath, net_document, read_net
+from grouphead.formats.pretrained import as_pretrained
 from grouphead.spec.documents import Document
 from grouphead.spec.files import StrPath, expand_path, read_text
 from grouphead.spec.job import JobSpec
@@ -90,6 +91,9 @@ def _read_job(
             document.value.get("net"), str
         ):
             document = document.with_item("net", Document({}).with_item("path", document.at("net")))
+        if override.path[0] == "net" and len(override.path) > 1 and "net" in document.value:
+            net = document.at("net")
+            document = document.with_item("net", as_pretrained(net, path.parent) or net)
         if _needs_the_net_read(override, document):
             net_overrides.append(override)
         else:
@@ -97,6 +101,10 @@ def _read_job(
     # A resolved job already lists the folders of its modules, and lies in none of them.
     is_resolved = "format_version" in document.value and _lists_python_path(document)
     search = SearchPath(path.parent, is_resolved=True) if is_resolved else SearchPath().beside(path)
+    if "net" in document.value and (start := as_pretrained(document.at("net"), path.parent)):
+        from grouphead.formats.fine_tuning import spell_out
+
+        document = spell_out(document, start, search)
     job = _validate_settings(document, _default_name(path))
     net, data = _read_net(document.at("net"), net_overrides, search), job.data
     if kept is not None:
@@ -168,6 +176,8 @@ def _needs_the_net_read(override: Override, job: Document) -> bool:
     net = job.value.get("net")
     if override.path[0] != "net" or len(override.path) == 1:
         return False
+    if isinstance(net, dict) and "pretrained" in net:
+        return override.path[1] == "layers" and len(override.path) > 2
     if isinstance(net, dict):
         own = ("builder", "path", "args", "python_path", "fork", "layer_types")
         return ("builder" in net or "path" in net) and override.path[1] not in own

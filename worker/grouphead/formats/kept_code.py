@@ -1,7 +1,8 @@
-"""The zip file in which a run keeps its users' modules and its mean files.
+"""The zip file in which a run keeps its users' modules, its mean files and its model's files.
 
 The modules of each folder that imports search lie under that folder's number. `index.json` lists
 the folders, as seen from the first of the net's `python_path`, so that they can move with it.
+A pretrained model's configuration and the data's tokenizer lie under `model/`, by their names.
 A checkpoint names the code that trained it by a digest, and so does the record for weights.
 """
 
@@ -42,6 +43,7 @@ RECORD = "record.json"
 
 _LATEST = "kept-code.zip"
 _INDEX = "index.json"
+_MODEL, _TOKENIZER = "model/", "tokenizer.json"
 _MOST_NAMED = 5
 _DAMAGE = (EOFError, LookupError, OSError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error)
 
@@ -111,12 +113,13 @@ class KeptCode:
         for number, (written, path) in enumerate(dict(_mean_files(job)).items()):
             means[written] = f"means/{number}/{path.name}"
             paths[means[written]] = path
-        members = _read_files(paths | spare)
+        of_model = {_MODEL + name: Path(path) for name, path in _model_files(job).items()}
+        members = _read_files(paths | of_model | spare)
         index = _Index(
             folders=tuple(os.path.relpath(each, _base(job.net)) for each in folders),
             parts=parts,
             means={written: name for written, name in means.items() if name in members},
-            digest=_digest(members, [*of_layers, *means.values()]),
+            digest=_digest(members, [*of_layers, *means.values(), *of_model]),
         )
         return cls(index, members)
 
@@ -159,13 +162,18 @@ class KeptCode:
         ]
         before = {earlier.members[name] for name in earlier.index.means.values()}
         means = (name for name in self.index.means.values() if self.members[name] not in before)
-        return _listed([*changed, *(PurePosixPath(name).name for name in means)])
+        of_model = (n for n in self._of_model if self.members[n] != earlier.members.get(n))
+        return _listed([*changed, *(PurePosixPath(name).name for name in (*means, *of_model))])
+
+    @property
+    def _of_model(self) -> list[str]:
+        return [name for name in self.members if name.startswith(_MODEL)]
 
     @property
     def has_spares(self) -> bool:
         """Whether it holds modules that the job may yet import, by a name that it computes."""
         imported = {name for part in self.index.parts.values() for name in part.imported}
-        modules = self.members.keys() - self.index.means.values()
+        modules = self.members.keys() - {*self.index.means.values(), *self._of_model}
         return any(member.partition("/")[2] not in imported for member in modules)
 
     def is_within(self, earlier: "KeptCode") -> bool:
@@ -180,10 +188,13 @@ class KeptCode:
         )
 
     def in_net(self, net: NetSpec) -> NetSpec:
-        """The net, with the copies in place of its Python layers' modules and its mean files."""
-        layers = tuple(map(self._in_layer, net.layers))
+        """The net, with the copies in place of its Python layers' modules and its other files."""
+        layers, model = tuple(map(self._in_layer, net.layers)), net.made_from
         path = self._python_path("layers", net.python_path, _base(net))
-        return net.model_copy(update={"layers": layers, "python_path": path})
+        if model is not None:
+            files = {name: self._copy(_MODEL + name, path) for name, path in model.files.items()}
+            model = model.model_copy(update={"files": files})
+        return net.model_copy(update={"layers": layers, "python_path": path, "made_from": model})
 
     def in_data(self, data: DataSpec, net: NetSpec) -> DataSpec:
         """Likewise for a job's data. `net` is the job's own, as it was before `in_net`."""
@@ -192,10 +203,14 @@ class KeptCode:
             if isinstance(source, PythonSource):
                 path = self._python_path(name, source.python_path, _base(net))
                 source = source.model_copy(update={"python_path": path})
-            sources[name] = source and self.with_mean(source)
+            sources[name] = source and self.in_source(source)
         return data.model_copy(update=sources)
 
-    def with_mean(self, source: SourceSpec) -> SourceSpec:
+    def in_source(self, source: SourceSpec) -> SourceSpec:
+        """With the copies of its tokenizer and its mean file."""
+        if tokenizer := getattr(source, "tokenizer", None):
+            kept = self._copy(_MODEL + _TOKENIZER, tokenizer)
+            source = source.model_copy(update={"tokenizer": kept})
         if (written := source.transform.mean_file) is None:
             return source
         transform = source.transform.model_copy(update={"mean_file": self._mean(written)})
@@ -208,8 +223,11 @@ class KeptCode:
         return layer.model_copy(update={"options": options})
 
     def _mean(self, written: str) -> str:
+        return self._copy(self.index.means.get(written), written)
+
+    def _copy(self, name: str | None, written: str) -> str:
         """The path as it is while the file is the same, since other hosts can find that one."""
-        if (name := self.index.means.get(written)) is None:
+        if name is None or name not in self.members:
             return written
         with suppress(OSError):
             if Path(written).read_bytes() == self.members[name]:
@@ -251,7 +269,7 @@ class KeptCode:
     def _check(self) -> None:
         """Raises ValueError unless all that is named is there, and would be unpacked inside."""
         index, numbers = self.index, range(len(self.index.folders))
-        tops = {"means", *map(str, numbers)}
+        tops = {"means", "model", *map(str, numbers)}
         for name in self.members:
             top, *rest = name.split("/")
             if top not in tops or not rest or {"", ".", ".."} & set(rest):
@@ -369,6 +387,13 @@ def _read_files(paths: Mapping[str, Path]) -> dict[str, bytes]:
 
 def _base(net: NetSpec) -> Path:
     return Path(next(iter(net.python_path), "/")).absolute()
+
+
+def _model_files(job: JobSpec) -> dict[str, str]:
+    """The tokenizer is the one that the job trained with, which need not be the model's."""
+    files = dict(job.net.made_from.files) if job.net.made_from else {}
+    tokenizer = getattr(job.data.train, "tokenizer", None)
+    return files | ({_TOKENIZER: tokenizer} if tokenizer else {})
 
 
 def _mean_files(job: JobSpec) -> Iterator[tuple[str, Path]]:

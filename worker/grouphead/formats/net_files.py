@@ -125,6 +125,8 @@ def _from_file(document: Document, search: SearchPath, types: Mapping[str, str])
         )
     if isinstance(content.value, dict) and "path" in content.value:
         raise content.error('a net file cannot name another; move "path" to the job', "path")
+    if isinstance(content.value, dict) and "pretrained" in content.value:
+        raise content.error("a net file cannot name a model; move it into the job", "pretrained")
     return _from_values(content, search)
 
 

@@ -21,7 +21,7 @@ class _PhaseKeys(Spec):
     run_phase: PhaseName | None = None
 
 
-def read_layers(document: Document) -> list[LayerSpec]:
+def read_layers(document: Document, first_bottom: str = "data") -> list[LayerSpec]:
     """The layers of a list, with every bottom and top spelt out."""
     if not isinstance(document.value, list) or not document.value:
         given = "empty" if document.value == [] else describe(document.value)
@@ -34,7 +34,7 @@ def read_layers(document: Document) -> list[LayerSpec]:
     for index in range(len(document.value)):
         layer = _read_layer(document.at(index), index)
         is_wired = "bottom" in layer.model_fields_set or layer.type.lower() in _NO_DEFAULT_BOTTOM
-        for each in [layer] if is_wired else _after_previous(layer, producers):
+        for each in [layer] if is_wired else _after_previous(layer, producers, first_bottom):
             layers.append(each)
             for phase in _phases_of(each) if each.top else ():
                 producers[phase].append(each)
@@ -98,26 +98,26 @@ def _advise(key: str, written: dict[str, Any]) -> str:
 
 
 def _after_previous(
-    layer: LayerSpec, producers: dict[PhaseName, list[LayerSpec]]
+    layer: LayerSpec, producers: dict[PhaseName, list[LayerSpec]], first: str
 ) -> list[LayerSpec]:
     """`layer`, reading the previous layer's top: once for each phase, if they differ in that."""
-    bottoms = {phase: _previous_top(layer, producers[phase]) for phase in _phases_of(layer)}
+    bottoms = {phase: _previous_top(layer, producers[phase], first) for phase in _phases_of(layer)}
     if len(set(bottoms.values())) <= 1:
-        return [layer.model_copy(update={"bottom": (next(iter(bottoms.values()), "data"),)})]
+        return [layer.model_copy(update={"bottom": (next(iter(bottoms.values()), first),)})]
     return [
         _only_in(layer, phase).model_copy(update={"bottom": (bottom,)})
         for phase, bottom in bottoms.items()
     ]
 
 
-def _previous_top(layer: LayerSpec, producers: list[LayerSpec]) -> str:
+def _previous_top(layer: LayerSpec, producers: list[LayerSpec], first: str) -> str:
     possible = set()
     for previous in reversed(producers):
         possible.add(previous.top[0])
         if _conditions(previous) in (((), ()), _conditions(layer)):
             break
     else:
-        possible.add("data")
+        possible.add(first)
     if len(possible) > 1:
         raise layer.error(
             "the layer before it depends on the net's stage or level; give it a bottom"

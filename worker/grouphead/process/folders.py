@@ -45,20 +45,27 @@ class WorkerFolders:
 
 
 def _relocated(job: JobSpec, inputs: Path) -> JobSpec:
+    def uploaded(path: str) -> str:
+        return str(Path(f"{inputs}/{path}"))
+
     def modules(folders: tuple[str, ...]) -> dict[str, object]:
         for folder in folders:
             # The job runs the code that was submitted, and no other.
             link_surroundings(Path(folder), inputs.resolve(), with_modules=False)
-        return {"python_path": tuple(str(Path(f"{inputs}/{folder}")) for folder in folders)}
+        return {"python_path": tuple(map(uploaded, folders))}
 
-    sources = {
-        name: source.model_copy(update=modules(source.python_path))
-        for name, source in job.data
-        if isinstance(source, PythonSource)
-    }
+    sources = {}
+    for name, source in job.data:
+        if isinstance(source, PythonSource):
+            sources[name] = source.model_copy(update=modules(source.python_path))
+        elif (tokenizer := getattr(source, "tokenizer", None)) in job.model_files:
+            sources[name] = source.model_copy(update={"tokenizer": uploaded(tokenizer)})
+    if model := job.net.made_from:
+        files = {name: uploaded(path) for name, path in model.files.items()}
+        model = model.model_copy(update={"files": files})
     changes = {
-        "net": job.net.model_copy(update=modules(job.net.python_path)),
+        "net": job.net.model_copy(update=modules(job.net.python_path) | {"made_from": model}),
         "data": job.data.model_copy(update=sources),
-        "weights": tuple(str(Path(f"{inputs}/{path}")) for path in job.weight_files) or None,
+        "weights": tuple(map(uploaded, job.weight_files)) or None,
     }
     return job.model_copy(update=changes)

@@ -207,5 +207,7 @@ class Trainer(Hook):
 
     def _report_weights(self, path: str) -> None:
         report = self._replica.net.weight_report
-        level = logging.WARNING if report.fresh or report.unused else logging.INFO
+        # A pretrained model's new head is meant to be fresh.
+        is_odd = report.unused or (report.fresh and self._replica.job.net.made_from is None)
+        level = logging.WARNING if is_odd else logging.INFO
         _log.log(level, f"weights from {path}, by layer:\n{report}")

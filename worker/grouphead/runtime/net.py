@@ -13,12 +13,13 @@ from numpy.typing import NDArray
 
 from grouphead.backends.base import Device, Numerics
 from grouphead.backends.selection import open_backend
-from grouphead.compiler.graph import Node, build_graph
+from grouphead.compiler.graph import Graph, Node, build_graph
 from grouphead.compiler.parameters import caffe_definition
 from grouphead.compiler.segments import Keep
 from grouphead.compiler.weights import WeightReport, Weights, match_weights
 from grouphead.errors import InputError, Location
 from grouphead.formats.net_files import NetSource, load_net
+from grouphead.formats.pretrained import load_pretrained
 from grouphead.formats.weights import read_weights, write_weights
 from grouphead.ir.wiring import Value
 from grouphead.runtime.access import Access
@@ -62,8 +63,9 @@ class _Options(Spec):
 class Net:
     """A net on one device and in one phase, for life. Any thread may call it.
 
-    `spec` is a YAML or prototxt file, a mapping like a job's `net`, or a list of layers. `weights`
-    is a file, or each layer's arrays by its name. `keep` names the blobs to keep besides inputs and
+    `spec` is a YAML or prototxt file, a mapping like a job's `net`, a list of layers, or a
+    pretrained model: "hf://owner/name", a folder of such files, or an ONNX file. `weights` is a
+    file, or each layer's arrays by its name. `keep` names the blobs to keep besides inputs and
     outputs; keeping fewer than "all" is faster. With `force_backward`, `backward` gives every
     gradient, those of the inputs too, whether or not there is a loss. On a GPU, `precision` may
     be "tf32" or "bfloat16", and `deterministic` makes every run give the same bits.
@@ -88,7 +90,8 @@ class Net:
     ) -> None:
         given = {"seed": seed, "stages": stages, "level": level}
         options = validate(_Options, from_python(given, Origin()).value, Origin())
-        net = load_net(spec)
+        model = load_pretrained(spec)
+        net = load_net(spec) if model is None else model.net
         state = net.state.model_copy(
             update={
                 "stage": (*net.state.stage, *options.stages),
@@ -100,12 +103,15 @@ class Net:
         graph = build_graph(net, Phase.parse((state.phase or "test") if phase is None else phase))
         numerics = Numerics(precision, deterministic)
         stored, backend = _read(weights), open_backend(device, numerics)
+        given_layers = set(stored)
+        if model is not None:
+            graph, stored = _with_outputs(graph, model.outputs), {**model.weights, **stored}
         access = Access(backend)
         with access():
             settings = BuildOptions(keep, options.seed, as_caffe=self._as_caffe)
             executor = Executor(graph, backend, settings, stored)
         if weights is not None:
-            executor.weight_report.require_a_match(_place(weights))
+            executor.weight_report.of(given_layers).require_a_match(_place(weights))
         self._adopt(executor, access)
 
     @staticmethod
@@ -127,9 +133,7 @@ class Net:
         from grouphead.formats.caffe2.translation import translate
 
         model = translate(init_net, predict_net, inputs)
-        graph = build_graph(model.net, Phase.TEST)
-        declared = [graph.named[name] for name in model.outputs]
-        graph = replace(graph, outputs=tuple(dict.fromkeys([*declared, *graph.outputs])))
+        graph = _with_outputs(build_graph(model.net, Phase.TEST), model.outputs)
         backend = open_backend(device, Numerics(precision, deterministic))
         access = Access(backend)
         with access():
@@ -349,6 +353,12 @@ class _Blobs(Mapping[str, Blob]):
 
     def __len__(self) -> int:
         return len(self._kept)
+
+
+def _with_outputs(graph: Graph, names: Sequence[str]) -> Graph:
+    """A model's file may declare outputs that later layers read too."""
+    declared = [graph.named[name] for name in names]
+    return replace(graph, outputs=tuple(dict.fromkeys([*declared, *graph.outputs])))
 
 
 def _by_name(arrays: object, likely: Sequence[str]) -> dict[str, Any]:

@@ -81,6 +81,11 @@ class JobSpec(Placed):
         return (self.weights,) if isinstance(self.weights, str) else self.weights or ()
 
     @property
+    def model_files(self) -> tuple[str, ...]:
+        """Those that describe the pretrained model. They travel with the job, as its weights do."""
+        return tuple(self.net.made_from.files.values()) if self.net.made_from else ()
+
+    @property
     def num_test_nets(self) -> int:
         solver = self.solver
         return max(len(solver.test_iter), len(solver.test_state), int(self.data.test is not None))

@@ -140,6 +140,18 @@ class LayerSpec(Placed):
         return InputError(message, self.origin.locate(*path), layer=self.name)
 
 
+class ModelInfo(Spec):
+    """The pretrained model that a net's layers came from, as a resolved job records it.
+
+    `files` has the path of each small file that describes it, such as `config.json`.
+    """
+
+    source: Name
+    task: Literal["classify", "language"] | None = None
+    head: Name | None = None
+    files: dict[Name, Name] = Field(default_factory=dict)
+
+
 class NetSpec(Placed):
     """Layers in the order in which they run.
 
@@ -155,6 +167,7 @@ class NetSpec(Placed):
     default_filler: Lower[Literal["xavier", "constant"]] = "xavier"
     python_path: Repeated[str] = ()
     fork: ForkName | None = None
+    made_from: ModelInfo | None = None
 
     @property
     def is_from_caffe(self) -> bool:

@@ -1,0 +1,175 @@
+"""Spells out a job that starts from a pretrained model.
+
+The model's layers and a loss become the job's net, its weights a file of ours, and its
+preprocessing the data's transform. From there on it is a job like any other, so that neither the
+hosts nor the output folder need the model's own files.
+"""
+
+import hashlib
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from grouphead.errors import InputError
+from grouphead.formats.data_paths import resolve_data
+from grouphead.formats.net_files import SearchPath, net_document
+from grouphead.formats.pretrained import open_pretrained, with_classes, with_layers, with_settings
+from grouphead.formats.pretrained_model import Pretrained
+from grouphead.formats.weights import Weights, write_weights
+from grouphead.host.environment import cache_folder
+from grouphead.spec.base import Origin
+from grouphead.spec.data import DataSpec, Transform
+from grouphead.spec.documents import Document, from_python
+from grouphead.spec.validation import validate
+
+_CACHE = "pretrained-v1"
+_UNUSED_SECONDS = 30 * 24 * 3600
+_WITH_COLOURS = ("image_folder", "image_list", "image_mask", "tar")
+_NO_LABEL = 255
+"""In a mask."""
+
+
+def spell_out(job: Document, net: Document, search: SearchPath) -> Document:
+    """`net` is the job's, as a mapping with `pretrained`."""
+    spec, model = open_pretrained(net, search.folder)
+    if isinstance(job.value.get("data"), dict):
+        job = job.with_item("data", _with_model_defaults(job.at("data"), model, spec.preprocess))
+    origin = job.origin.at("data")
+    data = validate(DataSpec, job.value.get("data") or {}, origin)
+    train = resolve_data(data, origin, search).train
+    classes = spec.classes
+    if classes is None and model.head and model.task != "language":
+        classes = len(getattr(train, "classes", ())) or None
+    if classes is not None:
+        model = with_classes(model, classes, net.origin.locate("classes"))
+    if spec.layers is None:
+        has_masks = train is not None and train.format == "image_mask"
+        layers = from_python(_loss_layers(model, has_masks, net), net.origin.at("pretrained"))
+    else:
+        layers = net.at("layers")
+    model = with_layers(model, layers)
+    job = job.with_item("net", net_document(with_settings(model.net, spec, net.origin)))
+    return _with_weights(job, model.weights, net.origin.at("pretrained"))
+
+
+def _loss_layers(model: Pretrained, has_masks: bool, net: Document) -> list[dict[str, Any]]:
+    if len(model.outputs) > 1:
+        raise net.error(
+            f"the model has several outputs ({', '.join(model.outputs)}), so it is not clear what "
+            "to train; add a loss under layers",
+            "pretrained",
+        )
+    common: dict[str, Any] = {"bottom": [model.outputs[0], "label"]}
+    common |= {"axis": 2} if model.task == "language" else {}
+    common |= {"ignore_label": _NO_LABEL} if has_masks else {}
+    score = {"name": "confusion", "type": "Confusion"} if has_masks else {}
+    return [
+        {"name": "loss", "type": "SoftmaxWithLoss"} | common,
+        {"name": "accuracy", "type": "Accuracy", "phase": "test"} | score | common,
+    ]
+
+
+def _with_model_defaults(data: Document, model: Pretrained, preprocess: bool) -> Document:
+    for phase in ("train", "test"):
+        written = data.value.get(phase)
+        if not isinstance(written, dict):
+            continue
+        source, kind = data.at(phase), str(written.get("format")).lower()
+        if kind == "text":
+            if "tokenizer" not in written:
+                tokenizer = Document(_tokenizer(model, source), source.origin.with_parts({}))
+                source = source.with_item("tokenizer", tokenizer)
+        elif "split" not in written or "transform" in written:
+            if kind in _WITH_COLOURS and "channel_order" not in written:
+                source = source.with_item("channel_order", Document("rgb"))
+            if preprocess and model.preprocessing:
+                source = _with_preprocessing(source, model.preprocessing, data)
+        data = data.with_item(phase, source)
+    return data
+
+
+def _tokenizer(model: Pretrained, source: Document) -> str:
+    if "tokenizer.json" not in model.files:
+        raise source.error(
+            "the model has no tokenizer.json, and bytes are not what it learnt from; name its "
+            "tokenizer.json as tokenizer"
+        )
+    assert model.net.made_from is not None
+    return model.net.made_from.files["tokenizer.json"]
+
+
+def _with_preprocessing(source: Document, own: Transform, data: Document) -> Document:
+    """Test data that names no transform is seen as the training data is."""
+    written = source.at("transform") if source.value.get("transform") is not None else None
+    train = data.value.get("train")
+    if written is None and isinstance(train, dict) and train.get("transform") is not None:
+        written = data.at("train").at("transform")
+    written = written or Document({}, source.origin.with_parts({}))
+    given = validate(Transform, written.value, written.origin)
+    defaults = own.model_dump(mode="json", exclude_defaults=True) | _sizes(own, given)
+    if given.mean_file:
+        defaults.pop("mean_value", None)
+    return source.with_item("transform", Document(defaults | written.value, written.origin))
+
+
+def _sizes(own: Transform, given: Transform) -> dict[str, Any]:
+    """A size that the job gives changes the other one in proportion."""
+    sides = set(own.resize)
+    # Even a model that sees the whole picture needs a size for random crops.
+    crop = own.crop_size or (own.resize[0] if len(sides) == 1 else 0)
+    if "resize" in given.model_fields_set:
+        if len(set(given.resize)) != 1 or len(sides) != 1:
+            return {"crop_size": crop if not given.resize else 0}
+        return {"crop_size": round(given.resize[0] * crop / own.resize[0])}
+    if given.crop_size and crop:
+        return {"resize": [round(side * given.crop_size / crop) for side in own.resize]}
+    return {"crop_size": crop}
+
+
+def _with_weights(job: Document, weights: Weights, origin: Origin) -> Document:
+    """The job's own `weights` come later, and so replace the model's."""
+    if not weights:
+        return job
+    files = [Document(str(_cached(weights, origin)), origin)]
+    if (given := job.value.get("weights")) is not None:
+        own = job.at("weights")
+        files += [own.at(i) for i in range(len(given))] if isinstance(given, list) else [own]
+    origins = {str(index): each.origin for index, each in enumerate(files)}
+    listed = Document([each.value for each in files], origin.with_parts(origins))
+    return job.with_item("weights", listed)
+
+
+def _cached(weights: Weights, origin: Origin) -> Path:
+    """The file is named by its content, so the same model is stored and uploaded as the same."""
+    digest = hashlib.sha256()
+    for name, blobs in weights.items():
+        digest.update(ascii((name, [blob.shape for blob in blobs])).encode())
+        for blob in blobs:
+            digest.update(np.ascontiguousarray(blob, np.float32).reshape(-1).data)
+    try:
+        path = cache_folder(_CACHE) / f"{digest.hexdigest()[:32]}.safetensors"
+        if path.exists():
+            with suppress(OSError):
+                os.utime(path)
+        else:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            _remove_unused(path.parent)
+            write_weights(path, weights)
+    except (OSError, RuntimeError) as error:
+        raise InputError(
+            f"cannot store the model's weights: {error}; set GROUPHEAD_CACHE_DIR to a folder that "
+            "has room",
+            origin.locate(),
+        ) from None
+    return path.absolute()
+
+
+def _remove_unused(folder: Path) -> None:
+    for path in folder.iterdir():
+        with suppress(OSError):
+            if path.stat().st_mtime < time.time() - _UNUSED_SECONDS:
+                path.unlink()
