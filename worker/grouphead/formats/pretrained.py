@@ -127,16 +127,17 @@ def with_classes(model: "Pretrained", classes: int, where: Location | None) -> "
             "remove it, and add such a layer under layers",
             where,
         )
-    layers = list(model.net.layers)
-    (position,) = (index for index, layer in enumerate(layers) if layer.name == model.head)
-    head = layers[position]
-    if head.options["num_output"] == classes:
-        return model
-    layers[position] = head.model_copy(update={"options": head.options | {"num_output": classes}})
+    layers, heads = list(model.net.layers), (model.head, *model.other_heads)
+    for position, head in enumerate(layers):
+        if head.name in heads:
+            if head.options["num_output"] == classes:
+                return model
+            options = head.options | {"num_output": classes}
+            layers[position] = head.model_copy(update={"options": options})
     return replace(
         model,
         net=model.net.model_copy(update={"layers": tuple(layers)}),
-        weights={name: blobs for name, blobs in model.weights.items() if name != model.head},
+        weights={name: blobs for name, blobs in model.weights.items() if name not in heads},
         class_names=(),
     )
 

@@ -20,7 +20,7 @@ class Pretrained:
     `head` is the InnerProduct or Convolution whose `num_output` is the number of classes. If it
     has no stored weights, its filler makes them. `preprocessing` is that of evaluation, for RGB
     bytes. `files` are the small ones that say what the model is, such as `config.json` and
-    `tokenizer.json`, by their names.
+    `tokenizer.json`, by their names. `other_heads` have a score for each class too, as in DeiT.
     """
 
     net: NetSpec
@@ -31,3 +31,4 @@ class Pretrained:
     class_names: tuple[str, ...] = ()
     preprocessing: Transform | None = None
     files: Mapping[str, Path] = field(default_factory=dict)
+    other_heads: tuple[str, ...] = ()

@@ -13,20 +13,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from grouphead.formats.hub.repository import Repository
+from grouphead.formats.hub.repository import CONFIG, Repository
 from grouphead.formats.pretrained_model import Pretrained
 from grouphead.formats.tensor_files import Tensors
 from grouphead.spec.base import Origin
 from grouphead.spec.data import Transform
 from grouphead.spec.net import LayerSpec, NetSpec, ParamSpec, check_layer_count
 
-ACTIVATIONS: dict[str, tuple[str, dict[str, Any]]] = {
+_ACTIVATIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "relu": ("ReLU", {}),
     "relu6": ("ReLU6", {}),
     "gelu": ("GELU", {}),
     "gelu_new": ("GELU", {"approximate": "tanh"}),
     "gelu_fast": ("GELU", {"approximate": "tanh"}),
     "gelu_pytorch_tanh": ("GELU", {"approximate": "tanh"}),
+    "quick_gelu": ("Swish", {"beta": 1.702}),
     "silu": ("Swish", {}),
     "swish": ("Swish", {}),
     "sigmoid": ("Sigmoid", {}),
@@ -46,6 +47,7 @@ class Builder:
         self._layers: list[LayerSpec] = []
         self._weights: dict[str, list[NDArray[Any]]] = {}
         self._used: set[str] = set()
+        self._heads: list[str] = []
 
     @cached_property
     def tensors(self) -> Tensors:
@@ -63,11 +65,16 @@ class Builder:
     def has(self, module: str) -> bool:
         return f"{module}.weight" in self.tensors
 
-    def numbered(self, start: str, first: int = 0) -> list[str]:
-        """`start` with each number after it for which there is such a module. One is required."""
+    def numbered(self, start: str, count: int | None = None) -> list[str]:
+        """`start` with the number of each such module. `count` is what the config says."""
         numbers = {key[len(start) :].split(".")[0] for key in self.tensors if key.startswith(start)}
-        count = max(sum(each.isdecimal() for each in numbers), 1)
-        return [f"{start}{first + index}" for index in range(count)]
+        found = sum(each.isdecimal() for each in numbers)
+        if count not in (None, found):
+            raise self.repository.error(
+                f'its weights have {found} of "{start}N", but its {CONFIG} says {count}; '
+                "copy both from the same model"
+            )
+        return [f"{start}{index}" for index in range(max(found, 1))]
 
     def shape(self, key: str, axes: int) -> tuple[int, ...]:
         if key not in self.tensors:
@@ -131,6 +138,9 @@ class Builder:
         options |= {"num_output": outputs, "kernel_size": kernel[0], "bias_term": len(keys) > 1}
         return self.add(name, "Convolution", x, keys, **options)
 
+    def depthwise(self, name: str, x: str, stride: int = 1, pad: int | None = None) -> str:
+        return self.convolution(name, x, stride, pad, self.shape(f"{name}.weight", 4)[0])
+
     def linear(self, name: str, x: str, axis: int = -1, transpose: bool = False) -> str:
         outputs, keys = self.shape(f"{name}.weight", 2)[transpose], self._keys(name)
         options = {"axis": axis, "transpose": transpose, "bias_term": len(keys) > 1}
@@ -138,6 +148,7 @@ class Builder:
 
     def head(self, name: str, x: str) -> str:
         """A classifier, which is made afresh if the file has none."""
+        self._heads.append(name)
         filler = {"type": "gaussian", "std": 0.01}
         classes, keys = _FRESH_CLASSES, [f"{name}.weight", f"{name}.bias"]
         if any(key in self.tensors for key in keys):
@@ -163,9 +174,15 @@ class Builder:
         return self.add(name, "Scale", x, [self._vector(key)], axis=axis)
 
     def activation(self, name: str, x: str, function: str) -> str:
-        if function not in ACTIVATIONS:
+        if function == "hard_swish":
+            gate = self.activation(f"{name}.gate", x, "hard_sigmoid")
+            return self.add(name, "Eltwise", (x, gate), operation="PROD")
+        if function == "hard_sigmoid":
+            line = self.add(f"{name}.line", "Power", x, scale=1 / 6, shift=0.5)
+            return self.add(name, "Clip", line, min=0, max=1)
+        if function not in _ACTIVATIONS:
             raise self.repository.unsupported(f'Grouphead has no activation "{function}"')
-        kind, options = ACTIVATIONS[function]
+        kind, options = _ACTIVATIONS[function]
         return self.add(name, kind, x, **options)
 
     def dropout(self, name: str, x: str, rate: float, kind: str = "Dropout") -> str:
@@ -180,18 +197,24 @@ class Builder:
     def global_pool(self, name: str, x: str) -> str:
         return self.add(name, "Pooling", x, pool="AVE", global_pooling=True)
 
-    def gate(self, name: str, x: str, weights: str) -> str:
-        """Multiplies each channel of each sample by its weight."""
-        return self.add(name, "Arithmetic", (x, weights), operation="MULTIPLY")
+    def squeeze_excite(
+        self, name: str, x: str, convolutions: Sequence[str], functions: Sequence[str]
+    ) -> str:
+        """Weighs each channel by what two convolutions make of the channels' means."""
+        gate = self.global_pool(f"{name}.pool", x)
+        for part, function in zip(convolutions, functions, strict=True):
+            gate = self.convolution(f"{name}.{part}", gate)
+            gate = self.activation(f"{name}.{part}.act", gate, function)
+        return self.add(f"{name}.scale", "Arithmetic", (x, gate), operation="MULTIPLY")
 
     def classifier(self, names: Sequence[str], preprocessing: Transform | None) -> Pretrained:
-        """The model whose head is the last layer."""
-        model, head = self.finish(), self._layers[-1]
-        fits = head.name in self._weights and len(names) == head.options["num_output"]
+        head, *others = self._heads
+        fits = head in self._weights and len(names) == len(self._weights[head][0])
         return replace(
-            model,
+            self.finish(),
             task="classify",
-            head=head.name,
+            head=head,
+            other_heads=tuple(others),
             class_names=tuple(names) if fits else (),
             preprocessing=preprocessing,
         )

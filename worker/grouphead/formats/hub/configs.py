@@ -1,9 +1,12 @@
 """What a model's JSON files say, apart from the architectures' own settings."""
 
+import logging
 import math
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from grouphead.formats.hub.repository import CONFIG, PREPROCESSOR, Repository
 from grouphead.spec.data import Transform
@@ -15,6 +18,13 @@ Epsilon = Annotated[float, Field(ge=0)]
 _Share = Annotated[float, Field(ge=0.1, le=2)]
 _Deviation = Annotated[float, Field(ge=1e-6)]
 _IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+_USUAL_SIDES = {
+    "ConvNext": (384, 384),
+    "ViT": (224, 224),
+    "DeiT": (256, 224),
+    "EfficientNet": (346, 289),
+}
+"""Each image processor's `size` and `crop_size`, by how its name begins."""
 
 
 class Config(BaseModel):
@@ -66,6 +76,7 @@ class TimmArguments(Config):
 
     num_classes: Any = None
     in_chans: Any = None
+    global_pool: str | None = None
     drop_rate: Rate = 0
     drop_path_rate: Rate = 0
 
@@ -74,10 +85,26 @@ class TimmConfig(Config):
     """The architecture is given only by its name."""
 
     architecture: str
-    global_pool: Literal["avg"] | None = None
+    global_pool: str | None = None
     label_names: list[str] | dict[int, str] = []
     pretrained_cfg: TimmImages
     model_args: TimmArguments = Field(default_factory=TimmArguments)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_any_release(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """The first releases wrote all the keys side by side."""
+        images = given.get("pretrained_cfg", given)
+        inner = images if isinstance(images, dict) else {}
+        names = inner.get("label_names") or inner.get("labels") or []
+        stated = {key: value for key, value in given.items() if value is not None}
+        return {"label_names": names, "pretrained_cfg": images} | stated
+
+    def require_pool(self, built: str, repository: Repository) -> None:
+        for pool in {self.global_pool, self.model_args.global_pool} - {built, None}:
+            raise repository.unsupported(
+                f'"global_pool" is {pool!r} in {CONFIG}, but Grouphead builds {built!r}'
+            )
 
     def class_names(self) -> tuple[str, ...]:
         names = self.label_names
@@ -107,12 +134,14 @@ class _Processor(Config):
     feature_extractor_type: str | None = None
     do_resize: bool = True
     size: Size | _Sides | None = None
-    resample: Literal[2, 3] | None = None
+    resample: Literal[0, 2, 3] | None = None
     crop_pct: _Share | None = None
     do_center_crop: bool | None = None
     crop_size: Size | _Sides | None = None
     do_rescale: bool = True
     rescale_factor: Annotated[float, Field(gt=0)] = 1 / 255
+    rescale_offset: Literal[False] = False
+    include_top: bool = True
     do_normalize: bool = True
     image_mean: tuple[float, ...] | float = 0.5
     image_std: tuple[_Deviation, ...] | _Deviation = 0.5
@@ -124,27 +153,34 @@ def processor_transform(repository: Repository, usual: str) -> Transform | None:
         return None
     config = _Processor.read(repository, PREPROCESSOR)
     kind = config.image_processor_type or config.feature_extractor_type or usual
-    resize: list[int]
-    if kind.startswith("ConvNext"):
-        crop = _sides(config.size, 384)[0]
-        resize = [int(crop / (config.crop_pct or 0.875))] if crop < 384 else [crop, crop]
-    elif kind.startswith(("ViT", "DeiT")):
-        is_deit = kind.startswith("DeiT")
-        resize = _sides(config.size, 256 if is_deit else 224)
-        crops = is_deit if config.do_center_crop is None else config.do_center_crop
-        height, width = _sides(config.crop_size, 224) if crops else resize
-        if crops and height != width:
-            raise repository.unsupported(f"the crop in {PREPROCESSOR} is not square")
-        crop = height if height == width else 0
-    else:
+    usual_sides = next((v for start, v in _USUAL_SIDES.items() if kind.startswith(start)), None)
+    if usual_sides is None:
         raise repository.unsupported(f'Grouphead does not know the image processor "{kind}"')
-    resample = config.resample or (2 if kind.startswith("ViT") else 3)
+    resize = _sides(config.size, usual_sides[0])
+    if kind.startswith("ConvNext"):
+        crop, crops = [resize[0]] * 2, False
+        resize = [int(crop[0] / (config.crop_pct or 0.875))] if crop[0] < 384 else crop
+    else:
+        crops = kind.startswith("DeiT") if config.do_center_crop is None else config.do_center_crop
+        crop = _sides(config.crop_size, usual_sides[1]) if crops else resize
+    if crops and crop[0] != crop[1]:
+        raise repository.unsupported(f"the crop in {PREPROCESSOR} is not square")
+    resample = (2 if kind.startswith("ViT") else 3) if config.resample is None else config.resample
+    if resample == 0:
+        logging.getLogger("grouphead").warning(
+            f'model "{repository.source}" resizes by the nearest pixel, for which Grouphead has '
+            "only the bilinear filter; its scores for an image will differ a little"
+        )
+    mean, std = (np.atleast_1d(each) for each in (config.image_mean, config.image_std))
+    # EfficientNet's divides by the deviation once more.
+    top = std if kind.startswith("EfficientNet") and config.include_top else 1
     return _transform(
         resize if config.do_resize else [],
-        crop if config.do_resize or config.do_center_crop else 0,
-        "bilinear" if resample == 2 else "bicubic",
+        crop[0] if crop[0] == crop[1] and (config.do_resize or crops) else 0,
+        "bicubic" if resample == 3 else "bilinear",
         config.rescale_factor if config.do_rescale else 1,
-        *((config.image_mean, config.image_std) if config.do_normalize else (0, 1)),
+        mean if config.do_normalize else [0],
+        (std if config.do_normalize else np.ones(1)) * top,
     )
 
 
@@ -159,17 +195,16 @@ def _transform(
     crop: int,
     interpolation: str,
     rescale: float,
-    mean: tuple[float, ...] | float,
-    std: tuple[float, ...] | float,
+    mean: Iterable[float],
+    std: Iterable[float],
 ) -> Transform:
-    means, deviations = (each if isinstance(each, tuple) else (each,) for each in (mean, std))
     return Transform.model_validate(
         {
             "resize": resize,
             "crop_size": crop,
             "interpolation": interpolation,
-            "mean_value": [each / rescale for each in means],
-            "scale": [rescale / each for each in deviations or (1,)],
+            "mean_value": [float(each / rescale) for each in mean],
+            "scale": [float(rescale / each) for each in std] or [1],
         }
     )
 

@@ -13,6 +13,7 @@ _EMBEDDING, _HEAD = "transformer.wte.weight", "lm_head.weight"
 
 
 class _Config(Config):
+    n_layer: Size = 12
     n_head: Size = 12
     activation_function: str = "gelu_new"
     layer_norm_epsilon: Epsilon = 1e-5
@@ -39,7 +40,7 @@ def gpt2(net: Builder) -> Pretrained:
     positions = net.add("transformer.wpe.used", "Crop", (positions, x), axis=1)
     x = net.add("transformer.add", "Arithmetic", (x, positions), operation="ADD")
     x = net.dropout("transformer.drop", x, config.embd_pdrop)
-    for index, block in enumerate(net.numbered("transformer.h.")):
+    for index, block in enumerate(net.numbered("transformer.h.", config.n_layer)):
         scale = (width / config.n_head) ** -0.5 if config.scale_attn_weights else 1
         scale /= index + 1 if config.scale_attn_by_inverse_layer_idx else 1
         x = _block(net, block, x, scale, config)
@@ -62,7 +63,7 @@ def _block(net: Builder, name: str, start: str, scale: float, config: _Config) -
     x = net.layer_norm(f"{name}.ln_1", start, config.layer_norm_epsilon)
     x = net.linear(f"{name}.attn.c_attn", x, transpose=True)
     options: dict[str, Any] = {"scale": scale, "causal": True, "dropout_ratio": config.attn_pdrop}
-    x = net.add(f"{name}.attn", "Attention", x, num_heads=config.n_head, **options)
+    x = net.add(f"{name}.attn.heads", "Attention", x, num_heads=config.n_head, **options)
     x = net.linear(f"{name}.attn.c_proj", x, transpose=True)
     x = net.dropout(f"{name}.attn.resid_dropout", x, config.resid_pdrop)
     middle = net.sum(f"{name}.add_1", start, x)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 
 from grouphead.errors import Location
-from grouphead.formats.hub import gpt2, resnets
+from grouphead.formats.hub import convnexts, efficientnets, gpt2, resnets, vits
 from grouphead.formats.hub.builder import Builder
 from grouphead.formats.hub.repository import CONFIG, open_repository
 from grouphead.formats.pretrained_model import Pretrained
@@ -13,9 +13,15 @@ _Architecture = Callable[[Builder], Pretrained]
 
 _TIMM: dict[str, _Architecture] = {
     resnets.TIMM_NAMES: resnets.timm_resnet,
+    vits.TIMM_NAMES: vits.timm_vit,
+    convnexts.TIMM_NAMES: convnexts.timm_convnext,
+    efficientnets.TIMM_NAMES: efficientnets.timm_efficientnet,
 }
 _TRANSFORMERS: dict[str, _Architecture] = {
     "resnet": resnets.transformers_resnet,
+    "vit|deit": vits.transformers_vit,
+    "convnext": convnexts.transformers_convnext,
+    "efficientnet": efficientnets.transformers_efficientnet,
     "gpt2": gpt2.gpt2,
 }
 

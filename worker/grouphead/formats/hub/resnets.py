@@ -32,6 +32,7 @@ class _TimmConfig(TimmConfig):
 
 def timm_resnet(net: Builder) -> Pretrained:
     config = _TimmConfig.read(net.repository)
+    config.require_pool("avg", net.repository)
     x = net.input(*config.pretrained_cfg.input_size)
     if net.has("conv1.0"):
         for index in (0, 3):
@@ -64,9 +65,7 @@ def _timm_block(net: Builder, name: str, start: str, stride: int, drop_path: flo
         x = net.activation(f"{name}.act2", x, "relu")
         x = net.batch_norm(f"{name}.bn3", net.convolution(f"{name}.conv3", x))
     if net.has(f"{name}.se.fc1"):
-        gate = net.convolution(f"{name}.se.fc1", net.global_pool(f"{name}.se.pool", x))
-        gate = net.convolution(f"{name}.se.fc2", net.activation(f"{name}.se.act", gate, "relu"))
-        x = net.gate(f"{name}.se", x, net.activation(f"{name}.se.gate", gate, "sigmoid"))
+        x = net.squeeze_excite(f"{name}.se", x, ("fc1", "fc2"), ("relu", "sigmoid"))
     x = net.drop_path(f"{name}.drop_path", x, drop_path)
     x = net.sum(f"{name}.add", x, _timm_shortcut(net, f"{name}.downsample", start, stride))
     return net.activation(f"{name}.act{3 if is_bottleneck else 2}", x, "relu")
@@ -84,6 +83,7 @@ def _timm_shortcut(net: Builder, name: str, x: str, stride: int) -> str:
 
 class _Config(TransformersConfig):
     num_channels: Size = 3
+    depths: tuple[Size, ...] = (3, 4, 6, 3)
     hidden_act: str = "relu"
     downsample_in_first_stage: bool = False
     downsample_in_bottleneck: bool = False
@@ -96,9 +96,9 @@ def transformers_resnet(net: Builder) -> Pretrained:
     x = net.input(config.num_channels, *[(transform and transform.crop_size) or 224] * 2)
     x = _unit(net, "resnet.embedder.embedder", x, 2, config.hidden_act)
     x = net.add("resnet.embedder.pooler", "Pooling", x, **_MAX_POOL)
-    for index, stage in enumerate(net.numbered("resnet.encoder.stages.")):
+    for index, stage in enumerate(net.numbered("resnet.encoder.stages.", len(config.depths))):
         stride = 2 if index or config.downsample_in_first_stage else 1
-        for place, block in enumerate(net.numbered(f"{stage}.layers.")):
+        for place, block in enumerate(net.numbered(f"{stage}.layers.", config.depths[index])):
             x = _block(net, block, x, 1 if place else stride, config)
     net.head("classifier.1", net.global_pool("resnet.pooler", x))
     return net.classifier(config.class_names(), transform)
