@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from grouphead_service.client import Client
     from grouphead_service.errors import DeniedError, NotFoundError, ServiceError, UnreachableError
-    from grouphead_service.status import DeviceStatus, JobStatus, TokenStatus
+    from grouphead_service.status import DeviceStatus, JobStatus, TokenStatus, UserStatus
 
 __all__ = [
     "Client",
@@ -20,6 +20,7 @@ __all__ = [
     "ServiceError",
     "TokenStatus",
     "UnreachableError",
+    "UserStatus",
 ]
 
 _MODULES = {
@@ -27,6 +28,7 @@ _MODULES = {
     "DeviceStatus": "status",
     "JobStatus": "status",
     "TokenStatus": "status",
+    "UserStatus": "status",
 }
 
 

@@ -12,18 +12,21 @@ import grpc
 import grouphead
 from grouphead.errors import GroupheadError, InputError, suggest
 from grouphead.spec.files import StrPath, expand_path, open_file
+from grouphead.spec.units import parse_duration, parse_size
 from grouphead_api.connection import CALL_SECONDS, NO_ANSWER, RETRY_SECONDS, Endpoint, bearer
 from grouphead_api.v1 import admin_pb2, admin_pb2_grpc, jobs_pb2, jobs_pb2_grpc
 from grouphead_service import errors, limits, transfer
 from grouphead_service.addresses import find_endpoint, find_token
 from grouphead_service.status import (
     ROLE_NUMBERS,
+    Condition,
     DeviceStatus,
     Event,
     JobStatus,
     Role,
     State,
     TokenStatus,
+    UserStatus,
 )
 
 if TYPE_CHECKING:
@@ -183,13 +186,30 @@ class Client:
         request = _message(jobs_pb2.GetJobRequest, job_id=job_id)
         return JobStatus.from_message(self._calls.unary(self._jobs.GetJob, request).job)
 
-    def jobs(self, *, states: Iterable[str] = (), owner: str | None = None) -> Iterator[JobStatus]:
-        """Newest first, without their notices and events. Pages are fetched as they are needed."""
+    def jobs(
+        self,
+        *,
+        states: Iterable[str] = (),
+        owner: str | None = None,
+        tags: Iterable[str] = (),
+        where: Iterable[str] = (),
+    ) -> Iterator[JobStatus]:
+        """Newest first, without their notices and events. Pages are fetched as they are needed.
+
+        A job must have all the `tags`, and its test results meet all of `where`: "accuracy>0.9".
+        """
         numbers = [State(_choice(state, State, "a job's state")).to_message() for state in states]
-        request = _message(jobs_pb2.ListJobsRequest, states=numbers, owner=owner)
+        tags, where = _several(tags), _several(where)
+        conditions = list(map(Condition.parse, where))
+        request = _message(
+            jobs_pb2.ListJobsRequest, states=numbers, owner=owner, tags=tags, where=where
+        )
         while True:
             page = self._calls.unary(self._jobs.ListJobs, request)
-            yield from map(JobStatus.from_message, page.jobs)
+            for job in map(JobStatus.from_message, page.jobs):
+                # An older coordinator ignores these two filters.
+                if {*tags} <= {*job.tags} and all(c.is_met(job.progress.test) for c in conditions):
+                    yield job
             if not page.next_page_token:
                 return
             request.page_token = page.next_page_token
@@ -236,6 +256,41 @@ class Client:
         request = _message(jobs_pb2.CancelJobRequest, job_id=job_id, force=force)
         return JobStatus.from_message(self._calls.unary(self._jobs.CancelJob, request).job)
 
+    def cancel_many(
+        self,
+        job_ids: Iterable[str],
+        *,
+        force: bool = False,
+        on_error: Callable[[GroupheadError], None] | None = None,
+    ) -> list[JobStatus]:
+        """Cancels all that it can, and then raises the first error, unless `on_error` takes them.
+
+        Queued jobs go first, so that none starts on the devices that the others free.
+        """
+        faults: list[GroupheadError] = []
+
+        def for_each(call: Callable[[str], JobStatus], ids: Iterable[str]) -> dict[str, JobStatus]:
+            answers = {}
+            for job_id in ids:
+                try:
+                    answer = call(job_id)
+                    answers[answer.id] = answer
+                except (InputError, errors.NotFoundError, errors.DeniedError) as error:
+                    (on_error or faults.append)(error)
+            return answers
+
+        found = for_each(self.status, _several(job_ids))
+        order = sorted(found, key=lambda job_id: found[job_id].state is State.RUNNING)
+        cancelled = for_each(lambda job_id: self.cancel(job_id, force=force), order)
+        if faults:
+            raise faults[0]
+        return [cancelled[job_id] for job_id in found if job_id in cancelled]
+
+    def set_priority(self, job_id: str, priority: int) -> JobStatus:
+        """Of a job that has not ended."""
+        request = _message(jobs_pb2.SetJobPriorityRequest, job_id=job_id, priority=priority)
+        return JobStatus.from_message(self._calls.unary(self._jobs.SetJobPriority, request).job)
+
     def resume(
         self,
         job_id: str,
@@ -243,9 +298,21 @@ class Client:
         workers: int | None = None,
         device: str | None = None,
         max_iter: int | None = None,
+        time_limit: float | str | None = None,
     ) -> JobStatus:
-        """Queues a job that has ended, to go on from its last checkpoint."""
-        changes = {"workers": workers, "device": device, "max_iter": max_iter}
+        """Queues a job that has ended, to go on from its last checkpoint.
+
+        Its time counts from nothing again. `time_limit` is seconds, as in "4h", or "none".
+        """
+        seconds = time_limit
+        if time_limit is not None:
+            seconds = 0 if _is_none(time_limit) else _parsed(parse_duration, time_limit)
+        changes = {
+            "workers": workers,
+            "device": device,
+            "max_iter": max_iter,
+            "time_limit": seconds,
+        }
         request = _message(jobs_pb2.ResumeJobRequest, job_id=job_id, **changes)
         response = self._calls.unary(self._jobs.ResumeJob, request, repeatable=False)
         return JobStatus.from_message(response.job)
@@ -295,6 +362,30 @@ class Client:
         response = self._calls.unary(self._admin.RevokeToken, request, repeatable=False)
         return list(map(TokenStatus.from_message, response.tokens))
 
+    def users(self) -> list[UserStatus]:
+        """Each user's limits and use. Only an admin gets others than themselves."""
+        response = self._calls.unary(self._jobs.ListUsers, jobs_pb2.ListUsersRequest())
+        return list(map(UserStatus.from_message, response.users))
+
+    def set_user(
+        self,
+        name: str,
+        *,
+        weight: float | None = None,
+        max_devices: int | str | None = None,
+        max_priority: int | str | None = None,
+        max_disk: int | str | None = None,
+    ) -> UserStatus:
+        """Changes what is given. "none" lifts a limit, and `max_disk` is bytes or as in "50G"."""
+        if max_disk is not None and not _is_none(max_disk):
+            max_disk = _parsed(parse_size, max_disk)
+        given = {"max_devices": max_devices, "max_priority": max_priority, "max_disk": max_disk}
+        clear = [key for key, value in given.items() if _is_none(value)]
+        kept = {key: value for key, value in given.items() if key not in clear}
+        changes = _message(jobs_pb2.UserLimits, weight=weight, **kept)
+        request = _message(admin_pb2.SetUserRequest, name=name, limits=changes, clear=clear)
+        return UserStatus.from_message(self._calls.unary(self._admin.SetUser, request).user)
+
     def close(self) -> None:
         self._calls.channel.close()
 
@@ -337,6 +428,21 @@ def _message(kind: type[_Message], **fields: Any) -> _Message:
         return kind(**fields)
     except (TypeError, ValueError) as error:
         raise InputError(f"an argument is of the wrong type, or out of range: {error}") from None
+
+
+def _several(texts: Iterable[str]) -> list[str]:
+    return [texts] if isinstance(texts, str) else list(texts)
+
+
+def _is_none(value: object) -> bool:
+    return isinstance(value, str) and value.strip().lower() == "none"
+
+
+def _parsed(parse: Callable[[object], _Response], value: object) -> _Response:
+    try:
+        return parse(value)
+    except ValueError as error:
+        raise InputError(str(error)) from None
 
 
 def _choice(given: str, choices: Iterable[str], what: str) -> str:

@@ -22,6 +22,19 @@ class Deadlines:
 
 
 @dataclass(frozen=True)
+class Sharing:
+    """How users take turns. Device time counts half as much after `half_life` seconds.
+
+    Before one job preempts another for its share, it has waited and the other has run for
+    `turn_seconds`.
+    """
+
+    preempt: bool = False
+    turn_seconds: float = 600.0
+    half_life: float = 86400.0
+
+
+@dataclass(frozen=True)
 class CoordinatorSettings:
     """The defaults are those of `serve`. `calls_per_second` is for each user."""
 
@@ -30,3 +43,4 @@ class CoordinatorSettings:
     checkpoint_seconds: float | None = 600.0
     checkpoints_kept: int = 3
     calls_per_second: float = 200.0
+    sharing: Sharing = field(default_factory=Sharing)

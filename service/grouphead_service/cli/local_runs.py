@@ -38,7 +38,8 @@ def train_quietly(
     job: JobSpec, folder: Path, devices: Sequence[HostDevice], seconds: float | None
 ) -> Failure | None:
     """Runs a short job with which a command tries something out. It may run out of `seconds`."""
-    plan = front.plan_run(job, folder)
+    resources = job.resources.model_copy(update={"time_limit": None})
+    plan = front.plan_run(job.model_copy(update={"resources": resources}), folder)
     with plan.open(), embedded_cluster(devices, Deadlines()) as client:
         job_id = client.submit(plan.job, folder=plan.folder).id
         with cancel_on_signal(client, job_id), _killed_after(seconds, client, job_id) as expired:

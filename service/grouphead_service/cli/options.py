@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import grouphead
 from grouphead.errors import InputError
+from grouphead.spec.units import parse_duration
 from grouphead_service.cli import output
 
 if TYPE_CHECKING:
@@ -25,6 +26,21 @@ def whole_number(text: str) -> int:
     if not re.fullmatch(r"\s*[0-9]{1,18}\s*", text):
         raise ArgumentTypeError(f"{text!r} is not a whole number of 0 or more")
     return int(text)
+
+
+def limit(text: str) -> int | str:
+    if text.strip().lower() == "none":
+        return "none"
+    if not re.fullmatch(r"\s*[-+]?[0-9]{1,9}\s*", text):
+        raise ArgumentTypeError(f"{text!r} is neither a whole number nor none")
+    return int(text)
+
+
+def duration(text: str) -> float:
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise ArgumentTypeError(str(error)) from None
 
 
 def seconds(text: str) -> float:

@@ -67,6 +67,11 @@ def as_json(status: JobStatus) -> dict[str, object]:
         "waiting": asdict(status.waiting) if status.waiting else None,
         "notices": list(status.notices),
         "events": [asdict(event) for event in status.events],
+        "tags": list(status.tags),
+        "time_limit": status.time_limit,
+        "run_seconds": status.run_seconds,
+        "start_time": status.start_time,
+        "timed_out": status.timed_out,
     }
 
 
@@ -90,10 +95,15 @@ def tell_queued(status: JobStatus, wants_json: bool) -> None:
         output.print_result(status.id)
 
 
+def how_stopped(status: JobStatus) -> str:
+    return "Reached its time limit" if status.timed_out else "Stopped"
+
+
 def tell_cancelled(status: JobStatus) -> None:
     step = status.checkpoint_step
     saved = "no checkpoint" if step is None else f"a checkpoint of step {step}"
-    output.say(f"Job {status.id} was cancelled at step {status.progress.step}, with {saved}.")
+    how = "reached its time limit" if status.timed_out else "was cancelled"
+    output.say(f"Job {status.id} {how} at step {status.progress.step}, with {saved}.")
     output.say(f"To go on: grouphead resume {status.id}")
 
 
@@ -213,10 +223,10 @@ class WorkerConsole:
         if ended.failure is not None:
             output.say(f"error: {ended.failure}")
         elif is_withdrawn:
-            output.say("Stopped before the first step.")
+            output.say(f"{how_stopped(ended)} before the first step.")
         elif ended.state is State.CANCELLED:
             output.say(
-                f"Stopped at step {ended.progress.step}, with a checkpoint. A requeue goes on "
-                f"from there, and so does --resume with --out {folder}"
+                f"{how_stopped(ended)} at step {ended.progress.step}, with a checkpoint. "
+                f"A requeue goes on from there, and so does --resume with --out {folder}"
             )
         print_outcome(ended, self._as_json, folder=folder and str(folder))

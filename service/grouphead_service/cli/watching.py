@@ -8,6 +8,7 @@ import time
 from collections.abc import Mapping
 
 from grouphead.runs.curves import spread
+from grouphead.spec.units import format_duration
 from grouphead_service.cli import output, results
 from grouphead_service.client import Client
 from grouphead_service.status import JobStatus, Progress, State
@@ -38,7 +39,12 @@ def summary(status: JobStatus) -> list[str]:
     sections = {
         "job": [f"{status.id} ({status.name}) of {status.owner}, priority {status.priority}"],
         "state": [state],
+        "queue": [f"place {status.waiting.place}"]
+        if status.waiting and status.waiting.place
+        else [],
         "waiting": [status.waiting.reason] if status.waiting else [],
+        "tags": [", ".join(status.tags)] if status.tags else [],
+        "time": _time_used(status),
         "progress": [_progress(status)],
         "test": [f"{name} {output.number(x)}" for name, x in status.progress.test.items()],
         "checkpoint": [] if status.checkpoint_step is None else [f"step {status.checkpoint_step}"],
@@ -117,6 +123,14 @@ class _LiveLosses:
         seen = [each for each in self._seen.items() if stored_until < each[0] <= step]
         self._seen = dict(seen[index] for index in spread(len(seen), _LIVE_POINTS))
         return self._stored | self._seen
+
+
+def _time_used(status: JobStatus) -> list[str]:
+    if status.time_limit is None:
+        return []
+    running = 0.0 if status.start_time is None else max(time.time() - status.start_time, 0.0)
+    used = format_duration(round(status.run_seconds + running))
+    return [f"{used} of {format_duration(status.time_limit)}"]
 
 
 def _progress(status: JobStatus) -> str:

@@ -1,23 +1,31 @@
 """What users do to jobs. A change is on disk before it is acknowledged."""
 
 import asyncio
-from collections.abc import Collection, Sequence
+import logging
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from grouphead.errors import InputError
+from grouphead.errors import InputError, suggest
+from grouphead.spec.units import format_size
 from grouphead_api.v1 import jobs_pb2
 from grouphead_service import limits, transfer
 from grouphead_service.auth.tokens import Caller
 from grouphead_service.coordinator.coordinator import Coordinator
-from grouphead_service.errors import BusyError, StateError, TakenError
+from grouphead_service.errors import BusyError, DeniedError, StateError, TakenError
 from grouphead_service.jobs import admission, lifecycle
-from grouphead_service.status import JobStatus, State
+from grouphead_service.jobs.shares import devices_of
+from grouphead_service.status import Condition, JobStatus, Role, State, UserLimits, UserStatus
 from grouphead_service.store.records import Job
 from grouphead_service.transfer import File
 
 if TYPE_CHECKING:
     from grouphead_service.files.series import MetricSeries
+
+_LOG = logging.getLogger("grouphead_service")
+
+_FILTERS = 32
 
 _FEW_FILES = 16
 """Looking at so many takes less time than handing the work to a thread."""
@@ -41,13 +49,29 @@ class UserActions:
         return status if caller.owns(job) else replace(_brief(status), events=status.events)
 
     def page(
-        self, states: Collection[State], owner: str, size: int, token: str
+        self,
+        states: Collection[State],
+        owner: str,
+        size: int,
+        token: str,
+        tags: Collection[str] = (),
+        where: Collection[str] = (),
     ) -> tuple[list[JobStatus], str]:
         """With the token of the next page. Jobs that come meanwhile shift nothing."""
         if size < 0 or (token and not (token.isascii() and token.isdecimal() and len(token) < 19)):
             raise InputError("the page's size is negative, or its token is not one of ours")
         size = min(size or limits.PAGE_JOBS, limits.PAGE_JOBS)
-        ids = self._store.ids(states, owner, int(token or 2**62), size + 1)
+        limits.require_at_most(
+            len(tags) + len(where), _FILTERS, "tags and conditions", "give fewer"
+        )
+        conditions = list(map(Condition.parse, where))
+        matches = [
+            job.number
+            for job in (self._jobs.running if conditions else ())
+            if all(each.is_met(job.progress.test) for each in conditions)
+        ]
+        before = int(token or 2**62)
+        ids = self._store.ids(states, owner, before, size + 1, tags, conditions, matches)
         jobs = [self._jobs.job(job_id) for job_id in ids[:size]]
         statuses = [_brief(self._coordinator.status(job)) for job in jobs]
         return statuses, str(jobs[-1].number) if len(ids) > size else ""
@@ -69,6 +93,9 @@ class UserActions:
         target = self._files().input(caller.name, chunk.sha256)
         if target.exists() and target.stat().st_size == chunk.size:
             return chunk.size
+        if chunk.offset == 0:
+            upload = File("", chunk.size, chunk.sha256)
+            self._require_disk(caller.name, await self._disk_used(caller.name, [upload]))
         return await self._files().uploads.receive(target, chunk)
 
     async def submit(self, caller: Caller, request: jobs_pb2.SubmitJobRequest) -> Job:
@@ -77,12 +104,15 @@ class UserActions:
         job, submission = admission.admit(request, caller.name, self._coordinator.settings.restarts)
         if submission.inputs:
             await self._require_inputs(caller, submission.inputs)
+        used = await self._disk_used(caller.name, submission.inputs)
         if earlier := self._store.job_with_key(caller.name, request.key):
             job_id, fingerprint = earlier
             if fingerprint != submission.fingerprint:
                 raise TakenError(f"that key is job {job_id}'s, which differs; use another key")
         else:
             self._require_room_in_queue()
+            self._require_disk(caller.name, used)
+            job = admission.within_limits(job, self._coordinator.limits_of(caller.name))
             job_id = self._jobs.add(job, submission).id
         await self._store.sync()
         return self._jobs.job(job_id)
@@ -93,11 +123,51 @@ class UserActions:
         await self._store.sync()
         return job
 
+    async def set_priority(self, caller: Caller, job_id: str, priority: int) -> Job:
+        """An admin may pass the limit of the job's owner."""
+        job = self.owned(caller, job_id, "change")
+        if job.state.has_ended:
+            raise StateError(f"job {job.id} has ended, so its priority no longer matters")
+        most = self._coordinator.limits_of(job.owner).max_priority
+        admission.check_priority(priority, job.owner, None if caller.role is Role.ADMIN else most)
+        job = self._jobs.change(lifecycle.reprioritized(job, priority, caller.name))
+        await self._store.sync()
+        return job
+
+    async def users(self, caller: Caller) -> list[UserStatus]:
+        """All to an admin, by name. Anyone else gets their own."""
+        names = {caller.name}
+        if caller.role is Role.ADMIN:
+            names |= {t.name for t in self._coordinator.tokens.valid() if t.role is not Role.AGENT}
+            names |= {*self._store.owners(), *self._coordinator.limits}
+        return await self._user_statuses(sorted(names))
+
+    async def set_user(self, caller: Caller, name: str, changes: Mapping[str, Any]) -> UserStatus:
+        """`changes` are to fields of `UserLimits`, which None puts back to their defaults."""
+        if caller.role is not Role.ADMIN:
+            raise DeniedError("only an admin may change a user's limits")
+        name, defaults = limits.checked_name(name, "a user's name"), vars(UserLimits())
+        for key in changes.keys() - defaults.keys():
+            raise InputError(f"a user has no limit {key[:100]!r}; {suggest(key[:100], defaults)}")
+        given = {key: defaults[key] if value is None else value for key, value in changes.items()}
+        admission.check_user_limits(new := replace(self._coordinator.limits_of(name), **given))
+        self._coordinator.set_limits(name, new)
+        if (most := changes.get("max_priority")) is not None:
+            for job in self._jobs.live_of(name):
+                if job.terms.priority > most:
+                    self._jobs.change(lifecycle.reprioritized(job, most, caller.name))
+        await self._store.sync()
+        _LOG.info("%s changed %s: %s", caller.name, name, given)
+        return (await self._user_statuses([name]))[0]
+
     async def resume(self, caller: Caller, request: jobs_pb2.ResumeJobRequest) -> Job:
         from grouphead.formats.weights import weights_step  # Here, since it loads NumPy.
 
+        used = await self._disk_used(self.owned(caller, request.job_id, "resume").owner)
         job, files = self.owned(caller, request.job_id, "resume"), self._files()
         job, spec = admission.readmit(job, self._store.spec(job)[0], request)
+        job = admission.within_limits(job, self._coordinator.limits_of(job.owner))
+        self._require_disk(job.owner, used)
         self._require_room_in_queue()
         weights = files.output(job, transfer.WEIGHTS)
         if weights.exists() and not any(files.size(job, c.file.path) for c in job.checkpoints):
@@ -123,8 +193,42 @@ class UserActions:
             files.remove_outputs(job.id)
             self._store.delete_job(job)
         await asyncio.to_thread(files.remove_outputs, job.id)
+        self._coordinator.review_disk(job.owner)
         await self._store.sync()
         return job
+
+    async def _user_statuses(self, names: Sequence[str]) -> list[UserStatus]:
+        disks = {name: await self._coordinator.disk.of(name) for name in names}
+        shares, queued = self._coordinator.shares(), Counter[str]()
+        running = Counter(job.owner for job in self._jobs.running)
+        for line in self._jobs.queue.lines():
+            queued[line[0].owner] += len(line)
+        return [
+            UserStatus(
+                name,
+                shares.limits_of(name),
+                running[name],
+                queued[name],
+                devices_of(name, shares.held) + devices_of(name, shares.stopping),
+                disks[name],
+                {kind: shares.seconds.get((name, kind), 0.0) for kind in ("cuda", "cpu")},
+            )
+            for name in names
+        ]
+
+    async def _disk_used(self, owner: str, inputs: Sequence[File] = ()) -> int | None:
+        """With those inputs. It is not measured for a user who has no limit."""
+        if self._coordinator.limits_of(owner).max_disk is None:
+            return None
+        return await self._coordinator.disk.of(owner, inputs)
+
+    def _require_disk(self, owner: str, used: int | None) -> None:
+        limit = self._coordinator.limits_of(owner).max_disk
+        if used is not None and limit is not None and used >= limit:
+            raise DeniedError(
+                f"{owner}'s jobs would take {format_size(used)} of the coordinator's disk, and the "
+                f"limit is {format_size(limit)}; make room with `grouphead delete ID`"
+            )
 
     async def _require_inputs(self, caller: Caller, inputs: Sequence[File]) -> None:
         digests = [file.sha256 for file in inputs]

@@ -1,26 +1,29 @@
 """The coordinator's parts, and the two things that it does unasked: keep time, and schedule."""
 
 import asyncio
-import itertools
 import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from grouphead.errors import InputError
 from grouphead_service.auth.tokens import Tokens
 from grouphead_service.errors import BusyError
+from grouphead_service.files.disk_use import DiskUse
 from grouphead_service.files.storage import JobFiles
 from grouphead_service.hosts.table import HostTable
 from grouphead_service.jobs import lifecycle
 from grouphead_service.jobs.attempts import Attempts
-from grouphead_service.jobs.scheduler import DeviceCounts, Start, kind_for, schedule, why_waiting
+from grouphead_service.jobs.scheduler import Reclaim, carried_out, schedule
+from grouphead_service.jobs.shares import Shares, measure
 from grouphead_service.jobs.table import JobTable
+from grouphead_service.jobs.waiting import DeviceCounts, QueueView
 from grouphead_service.jobs.watchdog import Clock, JobWatchdog
 from grouphead_service.settings import CoordinatorSettings
-from grouphead_service.status import DeviceState, DeviceStatus, JobStatus, State
+from grouphead_service.status import DeviceState, DeviceStatus, JobStatus, State, UserLimits
 from grouphead_service.store.database import Store
 from grouphead_service.store.records import Job
 from grouphead_service.tasks import race
@@ -31,6 +34,9 @@ if TYPE_CHECKING:
 _LOG = logging.getLogger("grouphead_service")
 
 _TICK_SECONDS = 0.2
+
+_REVIEW_SECONDS = 5.0
+"""Shares and folders grow with no event to tell of it, so the queue is looked at this often."""
 
 # Calls wait while a pass runs, so passes are kept short and apart.
 _DECISIONS_PER_PASS = 32
@@ -47,7 +53,9 @@ class Coordinator:
         self.settings = settings
         self.files = files
         self.tokens = Tokens(store)
-        self.jobs = JobTable(store)
+        self.jobs = JobTable(store, settings.sharing.half_life)
+        self.limits = store.users()
+        self.disk = DiskUse(store, self.jobs, files)
         self.attempts = Attempts(self.jobs)
         self._clock = Clock()
         self.hosts = HostTable(store, self.jobs, self._clock, self.reschedule)
@@ -56,11 +64,15 @@ class Coordinator:
         self._pass_wanted = asyncio.Event()
         self._counts = DeviceCounts(self.devices())
         self._reclaiming: set[str] = set()
+        self._full: set[str] = set()
+        self._unreviewed = {name for name, each in self.limits.items() if each.max_disk is not None}
+        self._shares = self.shares()
+        self._view: QueueView | None = None
         self.jobs.listeners += [self.watchdog.notice_change, self._notice_change]
 
     async def run(self) -> None:
         chores = [self.files.keep_tidy(self.store)] if self.files else []
-        await race(self._keep_time(), self._keep_scheduling(), *chores)
+        await race(self._keep_time(), self._keep_scheduling(), self._keep_reviewing(), *chores)
 
     def require_files(self) -> JobFiles:
         if self.files is None:
@@ -76,10 +88,29 @@ class Coordinator:
     def status(self, job: Job) -> JobStatus:
         if job.state is not State.QUEUED:
             return job.status()
-        capacity = self._counts.capacity
-        kind = kind_for(job.demand, capacity)
-        ahead = self.jobs.queue.ahead_of(job, lambda other: kind_for(other, capacity) == kind)
-        return job.status(why_waiting(job.demand, self._counts, ahead, job.id in self._reclaiming))
+        if self._view is None:
+            lines = self.jobs.queue.lines()
+            self._view = QueueView(lines, self._counts, self._shares, self._reclaiming)
+        return job.status(self._view.waiting(job))
+
+    def shares(self) -> Shares:
+        usage, rules = self.jobs.usage.values(), self.settings.sharing
+        return measure(time.time(), rules, usage, self.jobs.running, self.limits, {*self._full})
+
+    def limits_of(self, owner: str) -> UserLimits:
+        return self._shares.limits_of(owner)
+
+    def set_limits(self, owner: str, limits: UserLimits) -> None:
+        self.store.save_user(owner, limits)
+        self.limits[owner], self._view = limits, None
+        self._full.discard(owner)
+        self.review_disk(owner)
+
+    def review_disk(self, owner: str) -> None:
+        """Has the next pass begin by finding out whether the user is within their limit."""
+        if self.limits_of(owner).max_disk is not None:
+            self._unreviewed.add(owner)
+        self.reschedule()
 
     def devices(self) -> list[DeviceStatus]:
         return [status for _, status in self.hosts.survey()]
@@ -88,7 +119,7 @@ class Coordinator:
         self._pass_wanted.set()
 
     def run_pass(self) -> None:
-        """Starts the jobs that can start, and reclaims devices from those that overtook them."""
+        """Starts the jobs that can start, and stops those that must make way for others."""
         running = list(self.jobs.running)
         survey, open_hosts = list(self.hosts.survey()), self.hosts.accepting_work()
         usable = [
@@ -97,16 +128,22 @@ class Coordinator:
             if slot.host in open_hosts and status.state is not DeviceState.BUSY
         ]
         self._counts = DeviceCounts(status for _, status in survey)
-        plan = schedule(self.jobs.queue.lines(), running, usable, self._counts.capacity)
-        self._reclaiming = set()
-        for decision in list(itertools.islice(plan, _DECISIONS_PER_PASS)):
-            if isinstance(decision, Start):
-                self.jobs.change(lifecycle.placed(decision.job, decision.slots))
-                continue
-            self._reclaiming.add(decision.job.id)
-            for job in decision.overtakers:
-                reason = f"to make way for job {decision.job.id}, which it had overtaken"
-                self.jobs.change(lifecycle.displaced(job, reason))
+        shares = self.shares()
+        shares = replace(shares, barred=self._full | self._unreviewed)
+        plan = schedule(self.jobs.queue.lines(), running, usable, self._counts.capacity, shares)
+        self._reclaiming, decisions = set(), []
+        for decision in plan:
+            if isinstance(decision, Reclaim):
+                self._reclaiming.add(decision.job.id)
+            if not isinstance(decision, Reclaim) or decision.victims:
+                decisions.append(decision)
+            if len(decisions) == _DECISIONS_PER_PASS:
+                self.reschedule()
+                break
+        for decision in decisions:
+            for job in carried_out(decision, time.time()):
+                self.jobs.change(job)
+        self._shares, self._view = self.shares(), None
         for job_id in self.jobs.changes.topics():
             if (watched := self.jobs.live(job_id)) and watched.state is State.QUEUED:
                 self.jobs.changes.announce(job_id)
@@ -114,6 +151,7 @@ class Coordinator:
     async def _keep_scheduling(self) -> None:
         while await self._pass_wanted.wait():
             self._pass_wanted.clear()
+            await self._review_disks()
             begun = time.perf_counter()
             try:
                 self.run_pass()
@@ -124,6 +162,23 @@ class Coordinator:
                 continue
             self.on_pass(seconds := time.perf_counter() - begun)
             await asyncio.sleep(min(seconds * _REST_PER_PASS, 1.0))
+
+    async def _review_disks(self) -> None:
+        owners, self._unreviewed = self._unreviewed, set()
+        for owner in owners:
+            used, limit = await self.disk.of(owner), self.limits_of(owner).max_disk
+            if limit is not None and used >= limit:
+                self._full.add(owner)
+            else:
+                self._full.discard(owner)
+
+    async def _keep_reviewing(self) -> None:
+        while True:
+            await asyncio.sleep(
+                max(min(_REVIEW_SECONDS, self.settings.sharing.turn_seconds / 4), _TICK_SECONDS)
+            )
+            for owner in {line[0].owner for line in self.jobs.queue.lines()}:
+                self.review_disk(owner)
 
     async def _keep_time(self) -> None:
         while True:
@@ -136,9 +191,22 @@ class Coordinator:
                     _LOG.warning("%s is silent, and was given up", member.host.name)
                 for job in list(self.watchdog.expired(self.jobs.running)):
                     self.jobs.change(job)
+                for job in self._overdue():
+                    self.jobs.change(lifecycle.timed_out(job))
+
+    def _overdue(self) -> list[Job]:
+        """A job whose host has yet to return after a restart may have stopped long ago."""
+        now = time.time()
+        overdue = (job for job in self.jobs.running if lifecycle.is_overdue(job, now))
+        hosts = ((job, [self.hosts.get(each.slot.host) for each in job.workers]) for job in overdue)
+        return [job for job, its in hosts if not any(host and host.is_recalled for host in its)]
 
     def _notice_change(self, before: Job | None, job: Job) -> None:
-        if before is None or job.state is not before.state:
+        if job.state is State.QUEUED or (before is not None and before.state is State.QUEUED):
+            self._view = None
+        if before is not None and before.phase is not None and job.phase is None:
+            self.review_disk(job.owner)
+        if before is None or job.state is not before.state or job.terms is not before.terms:
             self.reschedule()
         if before is not None and job.phase is not before.phase:
             for host in {worker.slot.host for worker in job.workers or before.workers}:

@@ -61,6 +61,14 @@ class JobFiles:
         paths = (str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
         return {path: size for path in sorted(paths) if (size := self.size(job, path)) is not None}
 
+    def bytes_of(self, job_id: str) -> int:
+        total = 0
+        for folder, _, names in os.walk(self._jobs / job_id):
+            for name in names:
+                with suppress(FileNotFoundError):
+                    total += Path(folder, name).stat().st_size
+        return total
+
     def prune_checkpoints(self, job: Job) -> None:
         """Removes those that the job's record does not name."""
         kept = {self.output(job, each.file.path) for each in job.checkpoints}

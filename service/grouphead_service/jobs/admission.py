@@ -11,9 +11,9 @@ from grouphead.errors import InputError
 from grouphead.spec.job import JobSpec
 from grouphead_api.v1 import jobs_pb2
 from grouphead_service import limits
-from grouphead_service.errors import StateError
+from grouphead_service.errors import DeniedError, StateError
 from grouphead_service.jobs.lifecycle import told
-from grouphead_service.status import Progress, State
+from grouphead_service.status import Progress, State, UserLimits
 from grouphead_service.store.records import Demand, Job, JobOptions, Submission
 from grouphead_service.transfer import File
 
@@ -33,6 +33,7 @@ def admit(request: jobs_pb2.SubmitJobRequest, owner: str, restarts: int) -> tupl
         spec.resources.threads,
         request.start_seconds if request.HasField("start_seconds") else None,
         request.stall_seconds if request.HasField("stall_seconds") else None,
+        spec.resources.time_limit,
     )
     _check_options(options)
     folder = request.local_folder
@@ -48,6 +49,7 @@ def admit(request: jobs_pb2.SubmitJobRequest, owner: str, restarts: int) -> tupl
         spec.batch_size,
         folder.path or None,
         progress=Progress(folder.step),
+        tags=tuple(dict.fromkeys(spec.tags or ())),
     )
     submission = Submission(
         request.spec if spec.shard_size else spec.with_shards_settled().to_wire(),
@@ -71,6 +73,8 @@ def readmit(job: Job, wire_spec: str, request: jobs_pb2.ResumeJobRequest) -> tup
         resources |= {"workers": request.workers, "min_workers": request.workers}
     if request.HasField("device"):
         resources["device"] = request.device
+    if request.HasField("time_limit"):
+        resources["time_limit"] = request.time_limit or None
     max_iter = request.max_iter if request.HasField("max_iter") else job.max_iter
     step = job.checkpoint_step or 0
     if max_iter < step or (job.state is State.SUCCEEDED and max_iter <= job.max_iter):
@@ -84,7 +88,42 @@ def readmit(job: Job, wire_spec: str, request: jobs_pb2.ResumeJobRequest) -> tup
     new.require_whole_shards()
     jump = describe_rate_jump(spec.solver, new.solver, step)
     job = replace(job, demand=_demand(new), max_iter=max_iter, notices=(jump,) if jump else ())
-    return job, new.to_wire()
+    terms = replace(job.terms, time_limit=new.resources.time_limit)
+    return replace(job, terms=terms), new.to_wire()
+
+
+def within_limits(job: Job, allowed: UserLimits) -> Job:
+    """A job that asks for no priority, or is resumed, is lowered to its owner's limit."""
+    needed, most = job.demand.counts[-1], allowed.max_devices
+    if most is not None and needed > most:
+        raise DeniedError(
+            f"the job needs {needed} device(s), and {job.owner} may hold {most}; "
+            "ask for fewer workers, or ask an admin for more"
+        )
+    if allowed.max_priority is None or job.terms.priority <= allowed.max_priority:
+        return job
+    if job.terms.priority and not job.state.has_ended:
+        check_priority(job.terms.priority, job.owner, allowed.max_priority)
+    return replace(job, terms=replace(job.terms, priority=allowed.max_priority))
+
+
+def check_priority(priority: int, owner: str = "", most: int | None = None) -> None:
+    if abs(priority) > limits.PRIORITY:
+        raise InputError(f"the priority must be from {-limits.PRIORITY} to {limits.PRIORITY}")
+    if most is not None and priority > most:
+        raise DeniedError(
+            f"the priority is {priority}, and {owner}'s limit is {most}; lower it, or ask an admin"
+        )
+
+
+def check_user_limits(given: UserLimits) -> None:
+    if not 1e-3 <= given.weight <= 1e6:
+        raise InputError(f"the weight is {given.weight:g}; it must be from 0.001 to 1000000")
+    if min(given.max_devices or 0, given.max_disk or 0) < 0:
+        raise InputError("a limit of devices or disk must be 0 or more")
+    if (given.max_devices or 0) >= 2**31 or (given.max_disk or 0) >= 2**63:
+        raise InputError("that limit is too large to keep; to lift a limit, set it to none")
+    check_priority(given.max_priority or 0)
 
 
 def _demand(spec: JobSpec) -> Demand:
@@ -102,8 +141,7 @@ def _check_sizes(request: jobs_pb2.SubmitJobRequest) -> None:
 
 
 def _check_options(options: JobOptions) -> None:
-    if abs(options.priority) > limits.PRIORITY:
-        raise InputError(f"the priority must be from {-limits.PRIORITY} to {limits.PRIORITY}")
+    check_priority(options.priority)
     if not 0 <= options.restarts <= limits.RESTARTS:
         raise InputError(f"the number of restarts must be from 0 to {limits.RESTARTS}")
     for seconds in options.start_seconds, options.stall_seconds:

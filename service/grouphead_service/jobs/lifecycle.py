@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from grouphead.spec.units import format_duration
 from grouphead_service.status import Event, Failure, FailureKind, Progress, State
 from grouphead_service.store.records import (
     Attempt,
@@ -27,14 +28,16 @@ _NOTICES = 100
 _NOTICE_CHARACTERS = 200_000
 
 
-def placed(job: Job, slots: Sequence[DeviceSlot]) -> Job:
+def placed(job: Job, slots: Sequence[DeviceSlot], is_backfill: bool = False) -> Job:
     """Later attempts keep to this kind of device, on which alone they would give the same bits."""
     workers = tuple(WorkerRecord(rank, slot) for rank, slot in enumerate(slots))
-    attempt = Attempt(job.attempt.number + 1, AttemptPhase.STARTING, workers)
+    attempt = Attempt(
+        job.attempt.number + 1, AttemptPhase.STARTING, workers, is_backfill=is_backfill
+    )
     demand = Demand((slots[0].kind,), job.demand.counts)
     hosts = ", ".join(dict.fromkeys(slot.host for slot in slots))
     return told(
-        replace(job, state=State.RUNNING, attempt=attempt, demand=demand),
+        replace(job, state=State.RUNNING, attempt=attempt, demand=demand, turn_time=None),
         f"attempt {attempt.number} began at step {job.progress.step}, "
         f"with {len(slots)} {slots[0].kind} worker(s) on {hosts}",
     )
@@ -132,9 +135,14 @@ def released(job: Job, host: str) -> Job:
 
 
 def host_lost(job: Job, host: str, with_coordinator: bool = False) -> Job:
-    """The job is not to blame for a host that went with the coordinator, or before it began."""
+    """The job is not to blame for a host that went with the coordinator, or before it began.
+
+    Nobody knows when the first kind went, so the attempt is charged only for the work it saved.
+    """
     if not (workers := job.workers_on(host)):
         return job
+    if with_coordinator:
+        job = _with_attempt(job, end_time=job.attempt.saved_time or job.attempt.start_time)
     if with_coordinator or (job.failure is None and all(each.pid is None for each in workers)):
         job = _with_attempt(job, is_excused=True)
     failure = Failure(FailureKind.LOST, f'the worker was lost with the agent on "{host}"')
@@ -169,8 +177,37 @@ def displaced(job: Job, reason: str) -> Job:
     return told(_asked_to_stop(job), f"asked to checkpoint and stop, {reason}")
 
 
+def is_overdue(job: Job, now: float) -> bool:
+    """Whether a running job has reached its time limit, and has yet to be told to end."""
+    limit, attempt = job.terms.time_limit, job.attempt
+    if limit is None or attempt.intent in (Intent.CANCEL, Intent.TIME_LIMIT):
+        return False
+    has_finished = all(worker.stage is WorkerStage.COMPLETED for worker in job.workers)
+    return (
+        not has_finished
+        and job.run_seconds + (attempt.end_time or now) - attempt.start_time >= limit
+    )
+
+
+def timed_out(job: Job) -> Job:
+    job = _asked_to_stop(_with_attempt(job, intent=Intent.TIME_LIMIT))
+    return told(job, f"reached its time limit of {format_duration(job.terms.time_limit or 0)}")
+
+
+def given_turn(job: Job, now: float) -> Job:
+    return job if job.turn_time is not None else replace(job, turn_time=now)
+
+
+def reprioritized(job: Job, priority: int, by: str) -> Job:
+    if priority == job.terms.priority:
+        return job
+    changed = replace(job, terms=replace(job.terms, priority=priority), turn_time=None)
+    return told(changed, f"{by} changed its priority from {job.terms.priority} to {priority}")
+
+
 def resumed(job: Job, by: str) -> Job:
-    return told(_requeued(replace(job, restarts_used=0)), f"resumed by {by}")
+    afresh = replace(job, restarts_used=0, run_seconds=0.0, turn_time=None)
+    return told(_requeued(afresh), f"resumed by {by}")
 
 
 def is_ending(job: Job) -> bool:
@@ -201,8 +238,15 @@ def stamped(before: Job | None, job: Job, now: float) -> Job:
         job = replace(job, events=tuple(events))
     if before is None:
         return replace(job, submit_time=now, entry_time=now, queue_time=now)
+    if job.checkpoints != before.checkpoints:
+        job = _with_attempt(job, saved_time=now)
     if job.state is before.state:
-        return job
+        # What began before a job's priority was raised has not overtaken it.
+        return replace(job, queue_time=now) if job.terms.priority > before.terms.priority else job
+    if before.state is State.RUNNING:
+        ended = now if job.attempt.end_time is None else job.attempt.end_time
+        seconds = job.run_seconds + max(ended - before.attempt.start_time, 0.0)
+        job = replace(_with_attempt(job, end_time=ended), run_seconds=seconds)
     if job.state is State.RUNNING:
         return replace(job, attempt=replace(job.attempt, start_time=now))
     if job.state is State.QUEUED:
@@ -236,7 +280,7 @@ def _ended(job: Job) -> Job:
         if is_local or not failure.kind.may_pass:
             return told(replace(job, state=State.FAILED), "failed")
     # Workers stop unasked at a SIGTERM. In a cluster, that comes from a host that is shutting down.
-    if intent is Intent.CANCEL or (intent is None and is_local):
+    if intent in (Intent.CANCEL, Intent.TIME_LIMIT) or (intent is None and is_local):
         return told(replace(job, state=State.CANCELLED, failure=None), "cancelled")
     if failure is None or job.attempt.is_excused:
         return told(_requeued(job), "queued again")
@@ -249,7 +293,7 @@ def _ended(job: Job) -> Job:
 
 def _requeued(job: Job) -> Job:
     step = job.progress.step if job.local_folder else job.checkpoint_step or 0
-    attempt = Attempt(job.attempt.number)
+    attempt = Attempt(job.attempt.number, end_time=job.attempt.end_time)
     return replace(job, state=State.QUEUED, attempt=attempt, progress=Progress(step), failure=None)
 
 

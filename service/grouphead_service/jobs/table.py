@@ -11,9 +11,11 @@ from operator import attrgetter
 from grouphead.errors import InputError
 from grouphead_service.errors import NotFoundError
 from grouphead_service.jobs.lifecycle import stamped
+from grouphead_service.jobs.shares import account_of, charged
+from grouphead_service.settings import Sharing
 from grouphead_service.status import State
 from grouphead_service.store.database import Store
-from grouphead_service.store.records import Demand, Job, Submission
+from grouphead_service.store.records import Demand, Job, Submission, Usage
 from grouphead_service.tasks import Changes
 
 Listener = Callable[[Job | None, Job], None]
@@ -23,12 +25,12 @@ _TURN = attrgetter("turn")
 
 
 class JobQueue:
-    """A line of jobs for each demand, in turn."""
+    """A line of jobs for each owner and demand, in turn."""
 
     def __init__(self, jobs: Iterable[Job]) -> None:
-        self._lines: dict[Demand, list[Job]] = {}
+        self._lines: dict[tuple[str, Demand], list[Job]] = {}
         for job in sorted(jobs, key=_TURN):
-            self._lines.setdefault(job.demand, []).append(job)
+            self._lines.setdefault((job.owner, job.demand), []).append(job)
 
     def __len__(self) -> int:
         return sum(map(len, self._lines.values()))
@@ -37,24 +39,22 @@ class JobQueue:
         return self._lines.values()
 
     def add(self, job: Job) -> None:
-        bisect.insort(self._lines.setdefault(job.demand, []), job, key=_TURN)
+        bisect.insort(self._lines.setdefault((job.owner, job.demand), []), job, key=_TURN)
 
     def remove(self, job: Job) -> None:
-        line = self._lines[job.demand]
+        line = self._lines[job.owner, job.demand]
         del line[bisect.bisect_left(line, job.turn, key=_TURN)]
         if not line:
-            del self._lines[job.demand]
-
-    def ahead_of(self, job: Job, competes: Callable[[Demand], bool]) -> int:
-        lines = (line for demand, line in self._lines.items() if competes(demand))
-        return sum(bisect.bisect_left(line, job.turn, key=_TURN) for line in lines)
+            del self._lines[job.owner, job.demand]
 
 
 class JobTable:
     """It lives on one event loop and never yields within a change, so it needs no locks."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, half_life: float = Sharing.half_life) -> None:
         self._store = store
+        self._half_life = half_life
+        self.usage = {(each.owner, each.kind): each for each in store.usage()}
         self._last_number = store.last_number()
         self._live = {job.id: job for job in store.live_jobs()}
         self._running = {job.id: job for job in self._live.values() if job.state is State.RUNNING}
@@ -73,6 +73,9 @@ class JobTable:
         """The jobs for which a host still has something to do."""
         jobs = (self._running[job_id] for job_id in self._by_host.get(host, ()))
         return [job for job in jobs if job.workers_on(host)]
+
+    def live_of(self, owner: str) -> list[Job]:
+        return [job for job in self._live.values() if job.owner == owner]
 
     def live(self, job_id: str) -> Job | None:
         return self._live.get(job_id)
@@ -115,7 +118,16 @@ class JobTable:
         if job == before:
             return before
         job = stamped(before, job, time.time())
-        self._store.save_job(job, spec)
+        if before.phase is None or (ended := job.attempt.end_time) is None or job.phase:
+            self._store.save_job(job, spec)
+        else:
+            # An attempt is charged as it is ended, so a restart neither loses nor repeats that.
+            account = account_of(before)
+            usage = charged(
+                self.usage.get(account) or Usage(*account), before, ended, self._half_life
+            )
+            self._store.save_job(job, spec, usage)
+            self.usage[account] = usage
         return self._apply(before, job)
 
     def change_progress(self, job: Job) -> Job:

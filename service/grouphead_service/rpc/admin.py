@@ -3,6 +3,7 @@
 from grouphead_api.v1 import admin_pb2 as admin
 from grouphead_api.v1 import admin_pb2_grpc
 from grouphead_service.auth.guard import CALLER
+from grouphead_service.coordinator.actions import UserActions
 from grouphead_service.coordinator.admin_actions import AdminActions
 from grouphead_service.coordinator.coordinator import Coordinator
 from grouphead_service.status import ROLES_BY_NUMBER
@@ -11,6 +12,7 @@ from grouphead_service.status import ROLES_BY_NUMBER
 class AdminService(admin_pb2_grpc.AdminServiceServicer):
     def __init__(self, coordinator: Coordinator) -> None:
         self._actions = AdminActions(coordinator)
+        self._user_actions = UserActions(coordinator)
         self._tokens = coordinator.tokens
 
     async def CreateToken(
@@ -30,6 +32,14 @@ class AdminService(admin_pb2_grpc.AdminServiceServicer):
     ) -> admin.RevokeTokenResponse:
         revoked = await self._actions.revoke_token(CALLER.get(), request.id_or_name)
         return admin.RevokeTokenResponse(tokens=[token.to_message() for token in revoked])
+
+    async def SetUser(
+        self, request: admin.SetUserRequest, context: object
+    ) -> admin.SetUserResponse:
+        given = {field.name: value for field, value in request.limits.ListFields()}
+        changes = dict.fromkeys(request.clear) | given
+        user = await self._user_actions.set_user(CALLER.get(), request.name, changes)
+        return admin.SetUserResponse(user=user.to_message())
 
     async def ForgetHost(
         self, request: admin.ForgetHostRequest, context: object

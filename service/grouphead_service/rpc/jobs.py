@@ -52,7 +52,7 @@ class JobService(jobs_pb2_grpc.JobServiceServicer):
             states = set(map(State.from_message, request.states))
         except (KeyError, ValueError):
             raise InputError("one of the states asked for is not a job's state") from None
-        page = request.page_size, request.page_token
+        page = request.page_size, request.page_token, request.tags, request.where
         statuses, token = self._actions.page(states, request.owner, *page)
         return jobs.ListJobsResponse(jobs=[s.to_message() for s in statuses], next_page_token=token)
 
@@ -89,6 +89,12 @@ class JobService(jobs_pb2_grpc.JobServiceServicer):
         job = await self._actions.resume(CALLER.get(), request)
         return jobs.ResumeJobResponse(job=self._message(job))
 
+    async def SetJobPriority(
+        self, request: jobs.SetJobPriorityRequest, context: object
+    ) -> jobs.SetJobPriorityResponse:
+        job = await self._actions.set_priority(CALLER.get(), request.job_id, request.priority)
+        return jobs.SetJobPriorityResponse(job=self._message(job))
+
     async def DeleteJob(
         self, request: jobs.DeleteJobRequest, context: object
     ) -> jobs.DeleteJobResponse:
@@ -124,6 +130,12 @@ class JobService(jobs_pb2_grpc.JobServiceServicer):
         for device in self._coordinator.devices():
             hosts[device.host].devices.append(device.to_message())
         return jobs.ListHostsResponse(hosts=[hosts[name] for name in sorted(hosts)])
+
+    async def ListUsers(
+        self, request: jobs.ListUsersRequest, context: object
+    ) -> jobs.ListUsersResponse:
+        users = await self._actions.users(CALLER.get())
+        return jobs.ListUsersResponse(users=[user.to_message() for user in users])
 
     def _message(self, job: Job) -> jobs.Job:
         return self._actions.status(CALLER.get(), job).to_message()

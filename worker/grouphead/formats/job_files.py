@@ -157,7 +157,7 @@ def _validate_settings(document: Document, default_name: str) -> JobSpec:
     """The job with an empty net, so that its other faults show before a builder is run."""
     if "origin" in document.value:
         raise document.error('unknown key "origin"; remove it', "origin")
-    written = document.without("format_version").with_text("name", "weights").value
+    written = document.without("format_version").with_text("name", "weights", "tags").value
     # A section whose lines are all commented out is empty, which means its defaults.
     settings = {"name": default_name} | {
         key: value

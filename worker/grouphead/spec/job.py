@@ -1,14 +1,16 @@
 """A job: all that decides a training run's result, and the resources that it asks for."""
 
-from typing import Annotated, Literal, Self
+import re
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 
 from grouphead.errors import InputError
-from grouphead.spec.base import Lower, Name, Placed, PositiveCount, Seed, Spec
+from grouphead.spec.base import Lower, Name, Placed, PositiveCount, Repeated, Seed, Spec
 from grouphead.spec.data import DataSpec
 from grouphead.spec.net import LayerSpec, NetSpec, Phase
 from grouphead.spec.solver import SolverSpec, StateChange
+from grouphead.spec.units import parse_duration
 from grouphead.spec.validation import validate
 
 Precision = Literal["float32", "tf32", "bfloat16"]
@@ -22,6 +24,18 @@ CORES_VARIABLE = "GROUPHEAD_WORKER_CORES"
 _DEFAULT_BATCHES = {"imagedata": 1}
 
 
+def _checked_tag(tag: str) -> str:
+    if not re.fullmatch(r"[^\s,]{1,64}", tag) or not tag.isprintable():
+        raise ValueError(
+            f"{tag[:80]!r} is not a tag; use 1 to 64 characters, with no space or comma"
+        )
+    return tag
+
+
+_Tags = Annotated[Repeated[Annotated[str, AfterValidator(_checked_tag)]], Field(max_length=32)]
+_Duration = Annotated[float, BeforeValidator(parse_duration, json_schema_input_type=float | str)]
+
+
 class Resources(Spec):
     """`min_workers` lets a job run on fewer workers where there are too few devices."""
 
@@ -29,6 +43,7 @@ class Resources(Spec):
     min_workers: Annotated[int, Field(ge=1, le=MAX_WORKERS)] | None = None
     device: Lower[Literal["auto", "cpu", "cuda"]] = "auto"
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
+    time_limit: _Duration | None = None
 
 
 class _LayerBatch(Spec):
@@ -57,6 +72,7 @@ class JobSpec(Placed):
     deterministic: bool = False
     memory: Lower[Literal["normal", "low"]] = "normal"
     trace: Annotated[int, Field(ge=0, le=MAX_TRACED_STEPS)] = 0
+    tags: _Tags | None = None
 
     @property
     def num_shards(self) -> int:
@@ -170,7 +186,11 @@ class JobSpec(Placed):
             )
 
     def to_wire(self) -> str:
-        return self.model_dump_json()
+        """`tags` and `time_limit` are left out if unset, since older hosts would refuse them."""
+        unset: dict[str, Any] = {"tags": True} if self.tags is None else {}
+        if self.resources.time_limit is None:
+            unset["resources"] = {"time_limit"}
+        return self.model_dump_json(exclude=unset)
 
     @classmethod
     def from_wire(cls, text: str) -> Self:

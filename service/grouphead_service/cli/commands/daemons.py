@@ -16,7 +16,7 @@ from grouphead.errors import InputError
 from grouphead_service import limits
 from grouphead_service.cli import options, output
 from grouphead_service.cli.exit_codes import ExitCode
-from grouphead_service.settings import CoordinatorSettings, Deadlines
+from grouphead_service.settings import CoordinatorSettings, Deadlines, Sharing
 
 if TYPE_CHECKING:
     import asyncio
@@ -76,6 +76,18 @@ def add_serve_arguments(parser: ArgumentParser) -> None:
     for name, purpose in _TIMEOUTS.items():
         seconds = getattr(defaults.deadlines, name)
         setting(f"--{name}-timeout", options.seconds, "S", seconds, f"seconds for {purpose}")
+    group = parser.add_argument_group("sharing")
+    group.add_argument(
+        "--preempt",
+        action="store_true",
+        help="stop and requeue jobs for a higher priority, or for a user far below their share",
+    )
+    turn, half_life = defaults.sharing.turn_seconds, defaults.sharing.half_life
+    wait = "seconds that a job waits, and another runs, before it preempts for its share"
+    setting("--preempt-after", options.duration, "S", turn, wait)
+    setting(
+        "--half-life", options.duration, "S", half_life, "seconds until device time counts half"
+    )
 
 
 def execute_serve(arguments: Namespace) -> ExitCode:
@@ -158,7 +170,10 @@ def _settings(arguments: Namespace) -> CoordinatorSettings:
     limits.require_at_most(arguments.restarts, limits.RESTARTS, "--restarts", "give fewer")
     deadlines = Deadlines(**{name: getattr(arguments, f"{name}_timeout") for name in _TIMEOUTS})
     checkpoints = arguments.checkpoint_every, arguments.keep_checkpoints
-    return CoordinatorSettings(deadlines, arguments.restarts, *checkpoints, arguments.rate_limit)
+    sharing = Sharing(arguments.preempt, arguments.preempt_after, arguments.half_life)
+    return CoordinatorSettings(
+        deadlines, arguments.restarts, *checkpoints, arguments.rate_limit, sharing
+    )
 
 
 def _exports(address: str, token_file: Path) -> str:

@@ -6,14 +6,17 @@ import shutil
 import signal
 import sys
 from argparse import ArgumentParser, Namespace
+from collections import Counter
 from pathlib import Path
 
+from grouphead.errors import GroupheadError
 from grouphead_service.cli import options, output
-from grouphead_service.cli.exit_codes import ExitCode
+from grouphead_service.cli.exit_codes import ExitCode, for_error
 from grouphead_service.errors import ServiceError
 
 _LIST_HEADER = ("ID", "NAME", "OWNER", "STATE", "STEP", "LOSS", "WORKERS", "SUBMITTED")
 _TABLE_ROWS = 50
+_TEST_COLUMNS = 3
 
 
 def add_submit_arguments(parser: ArgumentParser) -> None:
@@ -84,6 +87,14 @@ def add_list_arguments(parser: ArgumentParser) -> None:
         help="list only jobs in these states, such as queued,running",
     )
     add("--owner", metavar="NAME", help="list only this user's jobs")
+    add("--tag", action="append", default=[], help="list only jobs that have all of these tags")
+    add(
+        "--where",
+        action="append",
+        default=[],
+        metavar="CONDITION",
+        help="list only jobs whose test results meet this, such as 'accuracy>=0.9'",
+    )
     amount = parser.add_mutually_exclusive_group().add_argument
     amount("--limit", type=options.count, metavar="N", help="list only the newest N jobs")
     amount(
@@ -96,29 +107,42 @@ def add_list_arguments(parser: ArgumentParser) -> None:
 
 def execute_list(arguments: Namespace) -> ExitCode:
     from grouphead_service.cli import results
+    from grouphead_service.status import Condition
 
+    tags = options.names(",".join(arguments.tag))
     states = " ".join(arguments.state).replace(",", " ").split()
     limit = arguments.limit or (None if arguments.all or arguments.json else _TABLE_ROWS)
     with options.connect(arguments) as client:
-        found = client.jobs(states=states, owner=arguments.owner)
+        found = client.jobs(states=states, owner=arguments.owner, tags=tags, where=arguments.where)
         jobs = [*itertools.islice(found, limit)]
         has_more = arguments.limit is None and next(found, None) is not None
     if arguments.json:
         output.print_json([results.as_json(job) for job in jobs])
         return ExitCode.SUCCESS
+    asked = [Condition.parse(each).name for each in arguments.where]
+    usual = Counter(name for job in jobs for name in job.progress.test).most_common(_TEST_COLUMNS)
+    tests = [*dict.fromkeys([*asked, *(name for name, _ in usual)])]
+    has_tags = any(job.tags for job in jobs)
     rows = (
         (
             *(job.id, job.name, job.owner, job.state, f"{job.progress.step}/{job.max_iter}"),
-            None if job.progress.loss is None else output.number(job.progress.loss),
+            _number(job.progress.loss),
             len(job.workers) or None,
             output.moment(job.submit_time),
+            *(_number(job.progress.test.get(name)) for name in tests),
+            *[",".join(job.tags)] * has_tags,
         )
         for job in jobs
     )
-    output.print_result(output.table(_LIST_HEADER, rows))
+    more = [f"test:{'_'.join(name.split())}" for name in tests] + ["TAGS"] * has_tags
+    output.print_result(output.table([*_LIST_HEADER, *more], rows))
     if has_more:
         output.say("There are older jobs; --all shows them.")
     return ExitCode.SUCCESS
+
+
+def _number(value: float | None) -> str | None:
+    return None if value is None else output.number(value)
 
 
 def add_status_arguments(parser: ArgumentParser) -> None:
@@ -211,29 +235,56 @@ def execute_wait(arguments: Namespace) -> ExitCode:
     return results.exit_code(status)
 
 
+def add_priority_arguments(parser: ArgumentParser) -> None:
+    options.add_client_arguments(parser, takes_id=True)
+    parser.add_argument("priority", type=int, metavar="N", help="from -1000 to 1000")
+
+
+def execute_priority(arguments: Namespace) -> ExitCode:
+    from grouphead_service.cli import results
+
+    with options.connect(arguments) as client:
+        status = client.set_priority(arguments.id, arguments.priority)
+    place = status.waiting and status.waiting.place
+    standing = f", and is number {place} in the queue" if place else ""
+    output.say(f"Job {status.id} has priority {status.priority}{standing}.")
+    if arguments.json:
+        output.print_json(results.as_json(status))
+    return ExitCode.SUCCESS
+
+
 def add_cancel_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--force", action="store_true", help="kill its workers, with no new checkpoint")
     add("--no-wait", action="store_true", help="do not wait until it has stopped")
     options.add_client_arguments(parser, takes_id=True)
+    add("more", nargs="*", default=[], metavar="ID", help="more jobs; --json then prints a list")
 
 
 def execute_cancel(arguments: Namespace) -> ExitCode:
     from grouphead_service.cli import results
     from grouphead_service.status import State
 
+    faults: list[GroupheadError] = []
     with options.connect(arguments) as client:
-        status = client.cancel(arguments.id, force=arguments.force)
-        if not status.state.has_ended:
-            output.say(f"Job {status.id} is stopping.")
-            status = status if arguments.no_wait else client.wait(status.id)
-    if status.state is State.CANCELLED:
-        results.tell_cancelled(status)
-    elif status.state.has_ended:
-        output.say(f"Job {status.id} has {status.state}.")
-    if arguments.json:
-        output.print_json(results.as_json(status))
-    return ExitCode.SUCCESS
+        ids = [arguments.id, *arguments.more]
+        jobs = client.cancel_many(ids, force=arguments.force, on_error=faults.append)
+        for error in faults:
+            output.say(f"error: {error}")
+        for job in jobs:
+            if not job.state.has_ended:
+                output.say(f"Job {job.id} is stopping.")
+        if not arguments.no_wait:
+            jobs = [job if job.state.has_ended else client.wait(job.id) for job in jobs]
+    for job in jobs:
+        if job.state is State.CANCELLED:
+            results.tell_cancelled(job)
+        elif job.state.has_ended:
+            output.say(f"Job {job.id} has {job.state}.")
+    if arguments.json and (arguments.more or jobs):
+        values = [results.as_json(job) for job in jobs]
+        output.print_json(values if arguments.more else values[0])
+    return for_error(faults[0]) if faults else ExitCode.SUCCESS
 
 
 def add_resume_arguments(parser: ArgumentParser) -> None:
@@ -246,13 +297,16 @@ def add_resume_arguments(parser: ArgumentParser) -> None:
     )
     add("--device", type=options.device, metavar="D", help="auto, cpu or cuda")
     add("--max-iter", type=options.count, metavar="N", help="train until step N")
+    add("--time-limit", metavar="TIME", help="such as 4h, or none (default: the job's, afresh)")
     options.add_client_arguments(parser, takes_id=True)
 
 
 def execute_resume(arguments: Namespace) -> ExitCode:
     from grouphead_service.cli import results
 
-    changes = {name: getattr(arguments, name) for name in ("workers", "device", "max_iter")}
+    changes = {
+        name: getattr(arguments, name) for name in ("workers", "device", "max_iter", "time_limit")
+    }
     with options.connect(arguments) as client:
         status = client.resume(arguments.id, **changes)
     output.say(f"Resuming {status.name} from step {status.progress.step}")

@@ -106,16 +106,16 @@ def _tell_outcome(status: "JobStatus", arguments: Namespace, plan: "front.RunPla
     from grouphead_service.cli import results
     from grouphead_service.status import State
 
-    folder = plan.folder
+    folder, how = plan.folder, results.how_stopped(status)
     if status.failure is not None:
         output.say(f"error: {status.failure}")
         results.tell_logs(plan)
     elif plan.is_withdrawn:
-        output.say("Stopped before the first step.")
+        output.say(f"{how} before the first step.")
         results.tell_withdrawn(folder, plan.logs)
     elif status.state is State.CANCELLED:
         saved = "with a checkpoint" if status.checkpointed else "without a new checkpoint"
-        output.say(f"Stopped at step {status.progress.step}, {saved}. To go on:")
+        output.say(f"{how} at step {status.progress.step}, {saved}. To go on:")
         output.say(f"  {_resume_command(arguments, folder)}")
     results.print_outcome(status, arguments.json, folder=str(folder))
 

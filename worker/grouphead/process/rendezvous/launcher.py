@@ -68,6 +68,7 @@ class LauncherRendezvous:
             attempt=int(restarts) + 1 if restarts.isdecimal() else 1,
         )
         self._device = CPU
+        self._begun = time.monotonic()
         self._folder: Path | None = None
         self._logs: Path | None = None
         self._log_file: os.stat_result | None = None
@@ -154,7 +155,7 @@ class LauncherRendezvous:
         if self._place.rank == 0:
             thread.start()
         try:
-            yield self._stop.is_set
+            yield self._should_stop
         finally:
             ended.set()
             if thread.is_alive():
@@ -162,6 +163,12 @@ class LauncherRendezvous:
             meter.read()  # So that the speed takes in no time after the last step.
         # A launcher may end all ranks when one exits, so none does before rank 0 has saved.
         self._group.gather(None)
+
+    def _should_stop(self) -> bool:
+        limit = self._job.resources.time_limit
+        if limit is not None and time.monotonic() - self._begun >= limit:
+            self._status.timed_out = True
+        return self._status.timed_out or self._stop.is_set()
 
     def finish(self, outcome: bool | jobs_pb2.Failure) -> None:
         self._exit_guard.disarm()
