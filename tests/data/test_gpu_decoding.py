@@ -149,6 +149,15 @@ def test_a_bicubic_cut_is_the_cpus(tmp_path, card, transform):
     assert not (card.is_emulated and differences.mean() > 1e-3)
 
 
+def test_augmented_images_are_the_cpus(tmp_path, card):
+    """The PNG is read by the CPU, which changes it there."""
+    augment = ["vertical_flip", "affine", {"color_jitter": 0.2}]
+    files = [*card.jpegs(), encoded(card.picture((30, 40)))]
+    source = listed(tmp_path, files, transform={"resize": [20, 24]}, augment=augment)
+    card.compare(Epochs(source, 3, 5, shuffle=True))
+    card.compare(OnePass(source, 3, 5), TURNS[:1])
+
+
 def test_with_antialiasing_the_pixels_are_pillows_own(tmp_path, emulated):
     files = emulated.jpegs()
     source = listed(tmp_path, files, channel_order="rgb", transform={"resize": [37, 29]})

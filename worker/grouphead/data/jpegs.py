@@ -52,7 +52,7 @@ class EncodedSource(Source):
         return [
             piece
             for row, index in enumerate(indices.tolist())
-            for piece in self._read_or_skip(index, key._replace(place=key.place + row))
+            for piece in self._read_or_skip(index, key.later(row))
         ]
 
     def read_exactly(self, index: int, key: SampleKey) -> RawSamples:
@@ -88,13 +88,13 @@ class EncodedSource(Source):
                 blobs = {blob: values[rows] for blob, values in others.items()}
                 pieces.append(RawSamples(blobs, windows, jpegs))
             else:
-                pieces += self._read_bytes(indices[rows], key._replace(place=key.place + start))
+                pieces += self._read_bytes(indices[rows], key.later(start))
             start = rows.stop
         return pieces
 
     def read_instead(self, jpeg: Jpeg) -> RawSamples | None:
         """A sample that the GPU has failed to decode. None if it is left out."""
-        key = jpeg.key._replace(place=jpeg.key.place + jpeg.row)
+        key = jpeg.key.later(jpeg.row)
         return next(iter(self._read_bytes(np.array([jpeg.sample]), key)), None)
 
     @abstractmethod

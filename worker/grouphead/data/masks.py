@@ -19,10 +19,14 @@ class Masks(NamedTuple):
     fills: Mapping[str, int] = {}
     are_cut: bool = False
 
+    @property
+    def cut(self) -> Mapping[str, int]:
+        """The `fills` of the masks that match the image pixel for pixel."""
+        return self.fills if self.are_cut else {}
+
     def shapes(self, stored: Mapping[str, Shape], preprocessor: Preprocessor) -> dict[str, Shape]:
         """Of the masks whose size may change."""
-        cut = self.fills if self.are_cut else ()
-        return {blob: (*stored[blob][:-2], *preprocessor.shapes["data"][1:]) for blob in cut}
+        return {blob: (*stored[blob][:-2], *preprocessor.shapes["data"][1:]) for blob in self.cut}
 
     def moved(
         self,

@@ -2,6 +2,7 @@
 
 import functools
 import random
+import zlib
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 Indices = NDArray[np.int64]
 
-_ORDER, _TRAINING, _EVALUATION, _WINDOWS, _LAYER, _BOXES, _GLOBALS, _STAND_INS = range(8)
+_ORDER, _TRAINING, _EVALUATION, _WINDOWS, _LAYER, _BOXES, _GLOBALS, _STAND_INS, _MIXING = range(9)
 
 
 class SampleKey(NamedTuple):
@@ -25,6 +26,9 @@ class SampleKey(NamedTuple):
     place: int
     stream: int = 0
     centred: bool = False
+
+    def later(self, rows: int) -> "SampleKey":
+        return self._replace(place=self.place + rows)
 
 
 @functools.lru_cache(maxsize=4)
@@ -65,6 +69,19 @@ def window_bits(key: SampleKey, count: int) -> NDArray[np.uint64]:
 def box_bits(key: SampleKey, count: int, words: int) -> NDArray[np.uint64]:
     """So many more, a multiple of four, for each sample's random resized crop."""
     return _words(key, _BOXES, count, words)
+
+
+def change_uniforms(key: SampleKey, name: str, count: int, numbers: int) -> NDArray[np.float64]:
+    """So many from 0 to 1, a multiple of four, for each sample and for one item of `augment`.
+
+    They follow its name, so that adding an item leaves the others' choices as they were.
+    """
+    words = _words(key, zlib.crc32(name.encode()) | 1 << 32, count, numbers)
+    return np.asarray((words >> np.uint64(11)) * 2.0**-53)
+
+
+def mixing_generator(seed: int, step: int) -> np.random.RandomState:
+    return np.random.RandomState(_bits(seed, _MIXING, step))
 
 
 def stand_ins(key: SampleKey, count: int, length: int) -> Indices:

@@ -12,8 +12,9 @@ from grouphead.data.randomness import SampleKey, box_bits, window_bits
 from grouphead.data.resizing import Box, Image, mirrored, resize_image, resized_shape
 from grouphead.errors import InputError
 from grouphead.ir.shapes import Shape, describe
+from grouphead.spec.augmentation import RandomResizedCrop
 from grouphead.spec.base import Origin
-from grouphead.spec.data import AugmentedTransform, RandomResizedCrop, Transform
+from grouphead.spec.data import AugmentedTransform, Transform
 
 MAX_SAMPLE_VALUES = 2**28
 
@@ -46,14 +47,15 @@ class Preprocessor:
 
     `mean` and `scale` have a value for each channel. `mean_image` is padded like the samples, and
     each sample has the same window of it subtracted as was cut from the sample, as in Caffe.
-    `stored_shape` and `resized_shape` are the first sample's.
+    `stored_shape` and `resized_shape` are the first sample's. In training, the source makes the
+    `changes` between `cut` and `normalize`.
     """
 
     def __init__(self, spec: Transform, shapes: Mapping[str, Shape], where: Origin) -> None:
         self.spec, self._where = spec, where
-        self._random_box = (
-            spec.random_resized_crop if isinstance(spec, AugmentedTransform) else None
-        )
+        augmented = spec if isinstance(spec, AugmentedTransform) else None
+        self.random_box = augmented.random_resized_crop if augmented else None
+        self.changes = augmented.changes if augmented else {}
         self.antialias = spec.antialias
         if "data" not in shapes and spec != Transform():
             raise InputError(
@@ -65,7 +67,7 @@ class Preprocessor:
         self._moves = bool(spec.pad or spec.crop_size or spec.mirror)
         self.resizes = bool(spec.resize)
         if self._moves or self.resizes:
-            self._require_images()
+            self.require_images("resize, pad, crop_size and mirror need")
         try:
             self.resized_shape = self._resized(self.stored_shape)
             self._cropped = self._crop(self.resized_shape)
@@ -84,7 +86,7 @@ class Preprocessor:
             return np.zeros((count, 4), np.uint64)
         draws = window_bits(key, count)
         draws[:, _IS_RANDOM] = not key.centred
-        if self._random_box:
+        if self.random_box:
             return np.hstack([draws, box_bits(key, count, 2 * _BOX_TRIES)])
         return draws
 
@@ -112,9 +114,9 @@ class Preprocessor:
     def choose(self, shape: Shape, draw: Sequence[int], may_vary: bool = False) -> Cut:
         """The cut of an image of this shape. It needs no pixels, so it can precede decoding."""
         is_mirrored = self.spec.mirror and bool(draw[_MIRROR] & 1)
-        if self._random_box and draw[_IS_RANDOM]:
+        if self.random_box and draw[_IS_RANDOM]:
             self._require_channels(shape)
-            box, size = _random_box(self._random_box, shape[1:], draw), self._cropped[1:]
+            box, size = _random_box(self.random_box, shape[1:], draw), self._cropped[1:]
             return Cut(box, size, Box(0, 0, *size), is_mirrored)
         (whole, cropped), pad = self._fit(shape, may_vary), self.spec.pad
         slacks = (whole[1] + 2 * pad - cropped[1], whole[2] + 2 * pad - cropped[2])
@@ -137,6 +139,15 @@ class Preprocessor:
         if self.spec.scale != (1,):
             data *= self.scale.reshape(channels)
 
+    def require_images(self, who_needs: str) -> None:
+        shape = self.stored_shape
+        if len(shape) != 3 or shape[2] <= 4 < min(shape[:2]):
+            raise InputError(
+                f"{who_needs} samples of channels x height x width, but these are "
+                f"{describe(shape)}; store them with the channels first",
+                self._where.locate(),
+            )
+
     def _apply(self, cut: Cut, image: Image) -> Image:
         image, window = image[:, *cut.box.slices], cut.window
         method = self.spec.interpolation
@@ -147,15 +158,6 @@ class Preprocessor:
         else:
             image = resize_image(image, cut.size, self.antialias, window, method)
         return mirrored(image) if cut.is_mirrored else image
-
-    def _require_images(self) -> None:
-        shape = self.stored_shape
-        if len(shape) != 3 or shape[2] <= 4 < min(shape[:2]):
-            raise InputError(
-                "resize, pad, crop_size and mirror need samples of channels x height x width, but "
-                f"these are {describe(shape)}; store them with the channels first",
-                self._where.locate(),
-            )
 
     def _resized(self, shape: Shape) -> Shape:
         resized = shape
@@ -216,7 +218,7 @@ class Preprocessor:
 
         mean = read_mean(path, self._where.locate("mean_file"))
         lengths = [length for length in mean.shape if length != 1]
-        if self._random_box and len(lengths) > 1:
+        if self.random_box and len(lengths) > 1:
             raise InputError(
                 "a mean image has no pixels that match a random_resized_crop; use mean_value",
                 self._where.locate("mean_file"),

@@ -12,10 +12,12 @@ from grouphead.diagnostics.audit.layers import audit_layers
 from grouphead.diagnostics.audit.recording import Finding
 from grouphead.diagnostics.decoding import DecodedData, decode_data, skipping_damage
 from grouphead.diagnostics.trials import writing_to
+from grouphead.errors import InputError
 from grouphead.ir.shapes import Shape
 from grouphead.runs.checkpoint import encode_states
 from grouphead.runtime.access import Access
 from grouphead.runtime.executor import Executor
+from grouphead.spec.files import StrPath, expand_path
 from grouphead.spec.job import JobSpec
 from grouphead.training.data_review import review_data
 from grouphead.training.memory_use import memory_use, require_room
@@ -54,12 +56,15 @@ def check_job(
     audit: bool = False,
     skip: Collection[str] = (),
     decode: bool = False,
+    preview: StrPath | None = None,
 ) -> JobReport:
-    """Raises what would stop the job before its first step, and writes nothing.
+    """Raises what would stop the job before its first step, and writes nothing but a `preview`.
 
     With `audit`, the report has findings on each Python layer that `skip` does not name. With
-    `decode`, it lists the bad images.
+    `decode`, it lists the bad images. `preview` is a PNG file for the first training batch.
     """
+    if preview is not None and Path(preview).suffix.lower() != ".png":
+        raise InputError(f'a preview is a PNG file, unlike "{preview}"; end its name with .png')
     given, job = job, skipping_damage(job) if decode else job
     preflight(job)
     backend = open_backend(job.resources.device if device is None else device)
@@ -75,6 +80,10 @@ def check_job(
                     layer.require_hooks()
         encode_states(replica, {})
         require_room(replica)
+        if preview is not None:
+            from grouphead.diagnostics.preview import write_preview
+
+            write_preview(replica, expand_path(preview))
         entries = replica.net.parameters.table.entries
         return JobReport(
             nets={role: _summarize(net) for role, net in replica.nets.items()},

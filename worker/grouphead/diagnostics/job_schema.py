@@ -179,6 +179,8 @@ class _Written(GenerateJsonSchema):
                 return {"anyOf": [shape, inner | {"items": shape}]}
             case "_from_word":
                 return inner | {"type": ["object", "string"]}
+            case "_from_short_form":
+                return inner | {"type": ["object", "number", "boolean"]}
         return inner
 
 

@@ -372,18 +372,21 @@ class Accuracy(_AlongAxis):
         return False
 
     def forward(self, io: Operands) -> Ops:
+        hits = yield from self._hits(io)
+        yield from self._share(io, io.top[0], self._per_label(io, hits), self._counts(io))
+        if len(io.top) > 1:
+            members = self._is_labelled_class(io) * self._counts(io)
+            by_class = io.top[1].reshape(1, io.top[1].size, 1)
+            yield from self._share(io, by_class, members * hits, members)
+
+    def _hits(self, io: Operands) -> Generator[ops.Op, None, Expr]:
         scores = self._scores(io.bottom[0])
         pick, picked = self._pick(io, scores)
         yield pick
         place = io.scratch("place", picked.shape)
         yield ops.Reduce(place, scores >= picked)
         # A NaN score has no place at all, and is not a hit.
-        hits = (place >= 1) * (place <= self.top_k)
-        yield from self._share(io, io.top[0], self._per_label(io, hits), self._counts(io))
-        if len(io.top) > 1:
-            members = self._is_labelled_class(io) * self._counts(io)
-            by_class = io.top[1].reshape(1, scores.shape[1], 1)
-            yield from self._share(io, by_class, members * hits, members)
+        return (place >= 1) * (place <= self.top_k)
 
     @staticmethod
     def _share(io: Operands, out: Tensor, hits: Expr, tries: Expr) -> Ops:

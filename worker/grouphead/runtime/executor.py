@@ -27,6 +27,7 @@ from grouphead.layers.base import DeclaredParameter
 from grouphead.layers.normalization import BatchNorm
 from grouphead.runtime.caffe_memory import CaffeMemory, ViewLayer
 from grouphead.runtime.input.data_layers import DataPart, SourcePart, create_part
+from grouphead.runtime.input.mixing import fed_part
 from grouphead.runtime.input.sources import NetData, allow_gaps, check_labels
 from grouphead.runtime.memory import SyncedMemory
 from grouphead.runtime.parameters import FlatParameters, Parameters
@@ -108,7 +109,7 @@ class Executor:
         self._fed: list[SourcePart] = []
         if data is not None:
             node = graph.nodes[next(iter(data.blobs)).producer]
-            self._fed.append(SourcePart(node, self.slots, backend, data))
+            self._fed.append(fed_part(node, self.slots, backend, data))
         self._random_key = backend.allocate(3, np.uint64)
         self._steps = [node.step for node in graph.nodes if node.step]
         table = build_table(graph, self._set_up_layers())

@@ -2,8 +2,9 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
+from grouphead.spec.augmentation import Augmentation, Change, RandomResizedCrop, in_effect
 from grouphead.spec.base import Lower, Name, Repeated, Spec
 
 MAX_SIDE = 2**14
@@ -18,7 +19,6 @@ Side = Annotated[int, Field(ge=0, le=MAX_SIDE)]
 Readers = Annotated[int, Field(ge=0, le=MAX_THREADS)]
 
 _Float32 = Annotated[float, Field(gt=-3.4e38, lt=3.4e38)]
-_TWO = Field(min_length=2, max_length=2)
 
 
 class Transform(Spec):
@@ -51,43 +51,14 @@ class Transform(Spec):
         return self.model_copy(update={"resize": (round(self.crop_size / _CENTRAL_SHARE),)})
 
 
-class RandomResizedCrop(Spec):
-    """Cuts a box at random, and resizes it to `crop_size`.
+class AugmentedTransform(Transform):
+    """What a source's `transform` and `augment` come to. It is never written in a job.
 
-    `scale` bounds the box's share of the image's area, and `ratio` its width over its height.
+    Erasing and mixing are not in it, since they act on the net's device.
     """
 
-    scale: Annotated[tuple[Annotated[float, Field(gt=0, le=1)], ...], _TWO] = (0.08, 1)
-    ratio: Annotated[tuple[Annotated[float, Field(ge=0.01, le=100)], ...], _TWO] = (3 / 4, 4 / 3)
-
-    @field_validator("scale", "ratio")
-    @classmethod
-    def _rises(cls, bounds: tuple[float, ...]) -> tuple[float, ...]:
-        if bounds[0] > bounds[1]:
-            raise ValueError("the first number is above the second; write the least first")
-        return bounds
-
-
-class AugmentedTransform(Transform):
-    """What a source's `transform` and `augment` come to. It is never written in a job."""
-
-    random_resized_crop: RandomResizedCrop
-
-
-class Augmentation(Spec):
-    """An item of `augment`: a name, or a name with its settings."""
-
-    random_resized_crop: RandomResizedCrop | None = None
-    mirror: bool = False
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_word(cls, given: Any) -> Any:
-        if isinstance(given, dict) and list(given.values()) == [None]:
-            (given,) = given
-        if isinstance(given, str):
-            return {given: True if given == "mirror" else {}}
-        return given
+    random_resized_crop: RandomResizedCrop | None
+    changes: dict[str, Change]
 
 
 class _Source(Spec):
@@ -114,13 +85,15 @@ class _Source(Spec):
 
         Evaluation has no random box to resize, and must see things at about the size they had.
         """
-        transform, changes = self.transform, dict[str, Any]()
+        transform = self.transform
         if any(each.mirror for each in self.augment):
-            changes["mirror"] = True
-        if (crop := self.random_resized_crop) is None:
-            return transform.model_copy(update=changes)
+            transform = transform.model_copy(update={"mirror": True})
+        crop, changes = self.random_resized_crop, in_effect(self.augment, Change)
+        if not (crop or changes):
+            return transform
+        settings = dict(transform.with_central_resize() if crop else transform)
         return AugmentedTransform.model_construct(
-            **dict(transform.with_central_resize()) | changes, random_resized_crop=crop
+            **settings, random_resized_crop=crop, changes=changes
         )
 
     @model_validator(mode="after")

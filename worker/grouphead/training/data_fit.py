@@ -28,7 +28,8 @@ from grouphead.layers.classification import Labelled
 from grouphead.layers.images.convolution import Convolution, ConvolutionDepthwise, Deconvolution
 from grouphead.layers.images.pooling import Pooling
 from grouphead.runtime.input.sources import NetData
-from grouphead.spec.data import AugmentedTransform, Transform
+from grouphead.spec.augmentation import Warping
+from grouphead.spec.data import Transform
 from grouphead.spec.net import LayerSpec
 
 _IMAGE_LAYERS = (Convolution, ConvolutionDepthwise, Deconvolution, Pooling)
@@ -82,14 +83,15 @@ def net_source(graph: Graph, data: NetData, role: str) -> NetSource:
     return NetSource(name, graph, data)
 
 
-def move_masks(source: Source, graph: Graph) -> Graph:
+def move_masks(source: Source, graph: Graph, is_pasted: bool = False) -> Graph:
     """Has the blobs of the image's height and width move with it, and gives the net for that.
 
     A net may have been written for such a blob at its stored size, as when it enlarges its result
-    or reads a second image. Then the blob keeps that size.
+    or reads a second image. Then the blob keeps that size. With cutmix, the image `is_pasted`.
     """
     preprocessor, spec = source.preprocessor, source.preprocessor.spec
     size, crops = preprocessor.stored_shape[1:], bool(spec.pad or spec.crop_size)
+    crops |= is_pasted or any(change.moves for change in preprocessor.changes.values())
     if not (crops or spec.mirror or spec.resize) or math.prod(size) == 1:
         return graph
     fills = {
@@ -210,14 +212,22 @@ def masks_left_behind(each: NetSource) -> Iterator[str]:
 
 def padding_faults(each: NetSource) -> Iterator[str]:
     source = each.source
-    is_padded = source.preprocessor.spec.pad and source.masks.are_cut
+    settings = padding_settings(source)
     for value, blob in each.read_blobs.items():
-        if is_padded and blob in source.masks.fills and (node := _padding(each.graph, value)[1]):
+        if settings and blob in source.masks.fills and (node := _padding(each.graph, value)[1]):
             yield (
                 f'{each.name} pads "{blob}" with 0 and not with the ignore_label, since layer '
                 f'"{node.name}" may change its values on the way to the loss; unless 0 ends up '
-                "ignored, store the labels as the loss takes them, or remove pad"
+                f"ignored, store the labels as the loss takes them, or remove {settings}"
             )
+
+
+def padding_settings(source: Source) -> str:
+    """Those that bring pixels from outside the image into its masks."""
+    changes = source.preprocessor.changes
+    names = ["pad"] * bool(source.preprocessor.spec.pad)
+    names += [name for name, change in changes.items() if isinstance(change, Warping)]
+    return " and ".join(names) if source.masks.are_cut else ""
 
 
 def unpaired_layers(sources: Sequence[NetSource]) -> Iterator[str]:
@@ -351,8 +361,9 @@ def _moves(source: Source) -> str:
     """The settings by which a pixel of the net's input is not where it is in the whole image."""
     preprocessor, spec = source.preprocessor, source.preprocessor.spec
     is_cropped = bool(spec.crop_size) and source.shapes["data"] != preprocessor.resized_shape
-    is_cropped |= isinstance(spec, AugmentedTransform)
+    is_cropped |= bool(preprocessor.random_box)
     settings = {"pad": spec.pad, "crop_size": is_cropped, "mirror": spec.mirror}
+    settings |= {name: change.moves for name, change in preprocessor.changes.items()}
     return " and ".join(key for key, is_on in settings.items() if is_on)
 
 

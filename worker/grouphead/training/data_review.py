@@ -21,7 +21,6 @@ from grouphead.data.summary import (
 )
 from grouphead.data.transform import Preprocessor
 from grouphead.ir.shapes import describe
-from grouphead.spec.data import AugmentedTransform
 from grouphead.training import data_fit
 from grouphead.training.class_checks import class_differences, class_faults, labels_of
 from grouphead.training.data_fit import NetSource
@@ -202,8 +201,7 @@ def _zoom(train: _Input, test: _Input) -> str | None:
     sides, factor, fix = [min(each.resized_shape[1:]) for each in (ours, theirs)], 1.5, "a resize"
     if ours.resizes and theirs.resizes:
         # Testing on somewhat larger images is a common trick, and a random box has any scale.
-        is_boxed = isinstance(ours.spec, AugmentedTransform) and ours.spec.random_resized_crop
-        if is_boxed or ours.shapes != theirs.shapes:
+        if ours.random_box or ours.shapes != theirs.shapes:
             return None
         factor, fix = 2, "the same resize"
     if max(sides) < factor * min(sides):

@@ -1,21 +1,27 @@
 """From a job to its graphs and sources, with the checks that need no device or user code."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from grouphead.compiler.batch_means import following_samples, spanning_batch
 from grouphead.compiler.graph import Graph, build_graph, with_traced_layers
+from grouphead.compiler.mixed_labels import with_mixed_labels
 from grouphead.compiler.parameters import build_table, require_distinct_names
 from grouphead.compiler.weights import Weights, match_weights
 from grouphead.data.batches import Epochs, OnePass
+from grouphead.data.randomness import SampleKey
+from grouphead.data.sources.base import Source, as_fed
 from grouphead.data.sources.opening import open_source, runs_user_code
 from grouphead.errors import InputError
 from grouphead.formats.caffe.layer_types import DATA_LAYER_TYPES
 from grouphead.formats.weights import read_weights
 from grouphead.ir.shapes import Shape
+from grouphead.ir.wiring import Value
 from grouphead.layers.registry import as_meant, create_layers
-from grouphead.runtime.input.sources import NetData, blobs_with_gaps, infer_with_data
+from grouphead.runtime.input.sources import MixedData, NetData, blobs_with_gaps, infer_with_data
+from grouphead.spec.augmentation import Augmentation, Change, Erasing, Mix, in_effect
+from grouphead.spec.base import Origin
 from grouphead.spec.job import JobSpec
 from grouphead.spec.net import LayerSpec, NetSpec, Phase
 from grouphead.training.caffe_notes import note_differences
@@ -41,11 +47,15 @@ def prepare(
     spec, origin = getattr(job.data, str(phase)), job.origin.at("data", str(phase))
     with_gaps = blobs_with_gaps(job.layers_in(phase, index))
     source = None if spec is None else open_source(spec, origin, with_gaps=with_gaps)
+    augment = spec.augment if spec and phase == Phase.TRAIN else ()
+    mixes, erasing = in_effect(augment, Mix), in_effect(augment, Erasing).get("erasing")
+    if source is not None and augment:
+        _require_augmentable(source, augment, origin)
     shapes = {} if source is None else source.shapes
     _require_usable(job.net_in(phase, index), source.unusable if source else {}, shapes)
     graph = fed_graph(job, shapes, phase, index)
     if source is not None:
-        graph = move_masks(source, graph)
+        graph = move_masks(source, graph, is_pasted="cutmix" in mixes)
     read = {bottom for node in graph.nodes for bottom in node.bottoms}
     if source is not None and read.isdisjoint(graph.fed):
         raise InputError(
@@ -54,6 +64,10 @@ def prepare(
         )
     if phase == Phase.TRAIN:
         _check_loss(graph, needs_loss)
+    partners: Mapping[Value, tuple[Value, Value]] = {}
+    blended: Collection[Value] = ()
+    if source is not None and mixes:
+        graph, partners, blended = with_mixed_labels(graph, mixes, source.masks.cut)
     if traces:
         graph = with_traced_layers(graph)
     if any(node.is_traced for node in graph.nodes):
@@ -64,7 +78,10 @@ def prepare(
         return PreparedNet(graph, None)
     cut = (source, job.seed, job.samples_per_shard)
     shards = Epochs(*cut, spec.shuffle) if phase == Phase.TRAIN else OnePass(*cut)
-    return PreparedNet(graph, NetData(shards, {value: value.name for value in graph.fed}))
+    blobs = {value: value.name for value in graph.fed if value.name in shapes}
+    if mixes or erasing:
+        return PreparedNet(graph, MixedData(shards, blobs, erasing, mixes, partners, blended))
+    return PreparedNet(graph, NetData(shards, blobs))
 
 
 def fed_graph(job: JobSpec, samples: Mapping[str, Shape], phase: Phase, index: int = 0) -> Graph:
@@ -129,6 +146,21 @@ def _check_layers_alone(specs: Sequence[LayerSpec]) -> None:
     specs = [spec for spec in specs if spec.top and spec.type.lower() not in DATA_LAYER_TYPES]
     layers = zip(specs, create_layers(specs), strict=True)
     require_distinct_names(spec for spec, layer in layers if layer.has_parameters(len(spec.bottom)))
+
+
+def _require_augmentable(source: Source, augment: Sequence[Augmentation], where: Origin) -> None:
+    names = [name for kind in (Change, Erasing, Mix) for name in in_effect(augment, kind)]
+    if names and "data" not in source.shapes:
+        raise InputError(
+            f'{names[0]} applies to the blob "data", but this source has '
+            f"{', '.join(source.shapes)}; rename one, or remove it from augment",
+            where.locate("augment"),
+        )
+    for name in (name for name in names if name != "mixup"):
+        source.preprocessor.require_images(f"{name} needs")
+    if source.preprocessor.changes and not source.decodes:
+        for stored, _ in source.peek(1):
+            source.augment({"data": as_fed(stored["data"])}, 0, SampleKey(0, 0, 0))
 
 
 def _require_usable(

@@ -34,6 +34,7 @@ def add_check_arguments(parser: ArgumentParser) -> None:
         help="leave this layer out of the audit",
     )
     add("--decode", action="store_true", help="decode every image, and list the bad ones")
+    add("--preview", metavar="FILE.png", help="draw the first training batch as the net gets it")
 
 
 def execute_check(arguments: Namespace) -> ExitCode:
@@ -47,7 +48,12 @@ def execute_check(arguments: Namespace) -> ExitCode:
     device = become_worker(devices, job.resources.threads)
     with output.prints_to_stderr():
         report = grouphead.check_job(
-            job, device=device, audit=arguments.layers, skip=arguments.skip, decode=arguments.decode
+            job,
+            device=device,
+            audit=arguments.layers,
+            skip=arguments.skip,
+            decode=arguments.decode,
+            preview=arguments.preview,
         )
     failed = [finding for finding in report.findings if finding.status == "failed"]
     layers = ", ".join(dict.fromkeys(f'"{finding.layer}"' for finding in failed))
@@ -71,6 +77,8 @@ def execute_check(arguments: Namespace) -> ExitCode:
             output.print_result("\n".join(_audit(report.findings)))
         if arguments.decode:
             output.print_result("\n".join(_decoding(report)))
+        if arguments.preview:
+            output.print_result(f"\nPreview: {arguments.preview}")
     if error:
         output.say(f"error: {error}")
     return ExitCode.FAILED if error else ExitCode.SUCCESS

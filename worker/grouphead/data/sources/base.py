@@ -116,6 +116,8 @@ class Source(ABC):
     """They hold padded lists of boxes, which the source moves with the image."""
     with_gaps: Collection[str] = ()
     skips_damage = False
+    channel_order = "rgb"
+    """Arrays do not say, but most come from tools that use this."""
 
     def __init__(self, shapes: Shapes, transform: Transform, where: Origin) -> None:
         self.preprocessor = Preprocessor(transform, shapes, where.at("transform"))
@@ -201,9 +203,24 @@ class Source(ABC):
         draws, start = self.preprocessor.draw(key, len(indices)), 0
         for stored in self._gather(indices, key) if len(indices) else ():
             rows = slice(start, start + len(next(iter(stored.values()))))
-            pieces.append(self._cut(stored, indices[rows], draws[rows]))
+            piece = self._cut(stored, indices[rows], draws[rows])
+            if self.preprocessor.changes and key.step is not None:
+                blobs = self.augment(piece.blobs, int(indices[start]), key.later(start))
+                piece = piece._replace(blobs=blobs)
+            pieces.append(piece)
             start = rows.stop
         return pieces
+
+    def augment(self, blobs: Stored, index: int, key: SampleKey) -> Stored:
+        """Uses up samples that have been cut. `index` and `key` are those of the first."""
+        # Pillow is slow to import, and most sources of arrays never need it.
+        from grouphead.data.augmentation import augmented
+
+        fills = {blob: fill for blob, fill in self.masks.cut.items() if blob in blobs}
+        try:
+            return augmented(blobs, self.preprocessor.changes, fills, key, self.channel_order)
+        except UnfitSampleError as error:
+            raise self._fault(index, str(error), "data") from None
 
     def join(self, pieces: Sequence[RawSamples]) -> RawSamples:
         if len(pieces) == 1:

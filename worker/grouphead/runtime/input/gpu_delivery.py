@@ -17,6 +17,7 @@ from grouphead.data.jpegs import EncodedSource
 from grouphead.data.reading import worker_cores
 from grouphead.data.resizing import is_interleaved
 from grouphead.data.sources.base import Jpeg, RawSamples, Source
+from grouphead.data.threads import DaemonThreads
 from grouphead.runtime.slot import Slot
 
 _WINDOWS = ""
@@ -105,6 +106,7 @@ class DecodingDelivery(GpuDelivery):
         self._staged.remove("data")
         self.read = functools.partial(source.read_encoded, max_pixels=MAX_PIXELS)
         self._read_instead, self._has_failed = source.read_instead, False
+        self._threads: DaemonThreads | None = None
         self._decoder = ShardDecoder(
             self._staging.gpu,
             (shards.size, *source.shapes["data"]),
@@ -139,7 +141,11 @@ class DecodingDelivery(GpuDelivery):
             left_out.add(row)
             return np.zeros(self._source.shapes["data"], np.uint8)
 
-        self._decoder.fill(place.number, files, ready, instead)
+        is_changed = self._source.preprocessor.changes and any(
+            jpeg.key.step is not None for jpeg in jpegs.values()
+        )
+        change = functools.partial(self._augmented, jpegs) if is_changed else None
+        self._decoder.fill(place.number, files, ready, instead, change)
         if left_out:
             kept = (owner for row, owner in enumerate(owners) if row not in left_out)
             return self.prepare(place, [piece.rows(row, row + 1) for piece, row in kept])
@@ -151,6 +157,24 @@ class DecodingDelivery(GpuDelivery):
         with self._decoder.received(place.number, prepared.rows) as stored:
             windows = arrays.get(_WINDOWS)
             slot.unpack(self._unpackers["data"], stored, shape, windows, interleaved=True)
+
+    def _augmented(
+        self, jpegs: Mapping[int, Jpeg], images: Mapping[int, HostArray]
+    ) -> dict[int, HostArray]:
+        """Pillow makes the changes, so that they are the same as where the CPU decodes."""
+
+        def augment(jpeg: Jpeg, image: HostArray) -> HostArray:
+            blobs, key = {"data": image[np.newaxis]}, jpeg.key.later(jpeg.row)
+            changed: HostArray = self._source.augment(blobs, jpeg.sample, key)["data"][0]
+            return changed
+
+        if self._threads is None or not self._threads.are_alive:
+            self._threads = DaemonThreads(min(worker_cores(), _MOST_DECODING_THREADS))
+        tasks = {
+            row: self._threads.submit(functools.partial(augment, jpegs[row], image))
+            for row, image in images.items()
+        }
+        return {row: task.result() for row, task in tasks.items()}
 
     def _on_the_cpu(self, piece: RawSamples, row: int) -> HostArray | None:
         jpeg = piece.jpegs[row]

@@ -3,13 +3,14 @@
 Opening them needs no device, and runs no user code unless the job's data is a Python source.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from grouphead.compiler.graph import Graph, Node
 from grouphead.compiler.shapes import KnownShapes, check_size, infer_graph
 from grouphead.data.batches import Epochs, Shards
+from grouphead.data.mixing import WithPartner
 from grouphead.data.notes import Note
 from grouphead.data.randomness import layer_generator
 from grouphead.data.sources.opening import open_source
@@ -18,6 +19,7 @@ from grouphead.ir.shapes import Shape
 from grouphead.ir.wiring import Value
 from grouphead.layers.classification import Labelled
 from grouphead.layers.data import FileData, ImageData, WindowData
+from grouphead.spec.augmentation import Erasing, Mix
 from grouphead.spec.base import Origin
 from grouphead.spec.boxes import BOXES, AnnotatedSource
 from grouphead.spec.net import LayerSpec, Phase
@@ -44,6 +46,31 @@ class BoxData(NetData):
     @property
     def shapes(self) -> dict[Value, Shape]:
         return super().shapes | {v: (1, 1, 1, 8) for v, blob in self.blobs.items() if blob == BOXES}
+
+
+@dataclass(frozen=True)
+class MixedData(NetData):
+    """Training data that is erased or mixed. `MixedGraph` explains `partners` and `blended`."""
+
+    erasing: Erasing | None
+    mixes: Mapping[str, Mix]
+    partners: Mapping[Value, tuple[Value, Value]]
+    blended: Collection[Value]
+
+    @property
+    def reading(self) -> Shards:
+        """What is read to make a shard."""
+        shards = self.shards
+        assert isinstance(shards, Epochs)
+        with_partner = WithPartner(shards.source, shards.seed, shards.size + 1, shards)
+        return with_partner if self.mixes else shards
+
+    @property
+    def shapes(self) -> dict[Value, Shape]:
+        shapes = super().shapes
+        for labels, (partners, share) in self.partners.items():
+            shapes |= {partners: shapes[labels], share: (self.shards.size,)}
+        return shapes
 
 
 def open_layer_data(node: Node, seed: int = 0) -> NetData:

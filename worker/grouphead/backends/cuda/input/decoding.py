@@ -112,10 +112,12 @@ class ShardDecoder:
         jpegs: Jpegs,
         ready: Mapping[int, HostArray],
         instead: Callable[[int], HostArray],
+        change: Callable[[dict[int, HostArray]], Mapping[int, HostArray]] | None = None,
     ) -> None:
         """Any thread may call this. `ready` has the samples that need no decoding, by row.
 
-        `instead` makes the sample of a row whose JPEG fails. Samples are channels first.
+        `instead` makes the sample of a row whose JPEG fails. `change` is given the decoded ones on
+        the host, and makes those that take their place. Samples are channels first.
         """
         output, failed = self._outputs[place], []
         with self._turn():
@@ -123,6 +125,15 @@ class ShardDecoder:
             for batch, requests, cuts in self._batches(jpegs):
                 failed += [int(batch[each, 0]) for each in self._decoder.decode(requests)]
                 self._cut(output, cuts)
+            if change and jpegs.contents:
+                on_host = output.values.get(self._stream)
+                self._stream.synchronize()
+        if change and jpegs.contents:
+            images = on_host.reshape(-1, *self._sample[1:], self._sample[0]).transpose(0, 3, 1, 2)
+            decoded = {
+                row: images[row] for row in jpegs.geometry[:, 0].tolist() if row not in failed
+            }
+            ready = {**ready, **change(decoded)}
         ready = {**ready, **{row: instead(row) for row in failed}}
         with self._turn():
             for row, sample in ready.items():
