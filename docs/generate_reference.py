@@ -157,8 +157,8 @@ def _find_mappings(
     """Notes the first path to each mapping. A data source is one mapping of several kinds."""
     paths[kinds] = path
     for key, field in (item for model in kinds for item in _keys(model).items()):
-        inner = tuple(_models(field.annotation))
-        if inner and inner not in paths:
+        seen = {model for each in paths for model in each}
+        if inner := tuple(model for model in _models(field.annotation) if model not in seen):
             _find_mappings(inner, f"{path}.{key}".removeprefix("job."), paths)
 
 

@@ -2,7 +2,9 @@
 
 import gzip
 import io
+import json
 import struct
+import tarfile
 
 import h5py
 import lmdb
@@ -10,8 +12,9 @@ import numpy as np
 from PIL import Image
 from pydantic import TypeAdapter
 
+import grouphead
 from grouphead.data.randomness import SampleKey
-from grouphead.data.sources.opening import open_source
+from grouphead.data.sources.opening import open_part, open_source
 from grouphead.spec.base import Origin
 from grouphead.spec.data import IdxSource, NpzSource, SourceSpec
 
@@ -85,6 +88,31 @@ def write_lmdb(path, records):
         for index, record in enumerate(records):
             transaction.put(b"%08d" % index, record, append=True)
     return path
+
+
+def write_tar(path, members, mode="w"):
+    with tarfile.open(path, mode) as archive:
+        for name, given in members.items():
+            content = given.encode() if isinstance(given, str) else given
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return path
+
+
+def job_with(folder, train, test=None, **settings):
+    net = [{"name": "scores", "type": "InnerProduct", "bottom": "data", "num_output": 3}]
+    net += [{"name": "loss", "type": "SoftmaxWithLoss", "bottom": ["scores", "label"]}]
+    job = {"net": net, "data": {"train": train, "test": test}, "batch_size": 4}
+    job["solver"] = {"base_lr": 0.001, "max_iter": 4}
+    (folder / "job.yaml").write_text(json.dumps(job | settings))
+    return grouphead.load_job(folder / "job.yaml")
+
+
+def parts_of(job):
+    return [
+        open_part(job.data, part, job.seed, job.origin.at("data")) for part in ("train", "test")
+    ]
 
 
 def write_hdf5(path, compression=None, **datasets):

@@ -10,7 +10,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +22,8 @@ from grouphead.data.image_metadata import may_be_turned, turn_of, without_metada
 from grouphead.data.notes import Notes
 from grouphead.data.sources.base import DamagedImageError, SkippedFile
 from grouphead.errors import InputError, Location
-from grouphead.spec.files import HEIC_SUFFIXES, IMAGE_SUFFIXES, StrPath, folder_entries, open_file
+from grouphead.spec.file_sets import find_files
+from grouphead.spec.files import HEIC_SUFFIXES, IMAGE_SUFFIXES, StrPath, open_file
 
 MAX_PIXELS = 80_000_000
 MAX_IMAGE_BYTES = 2**29
@@ -49,6 +50,7 @@ _CHANGED = (
 _LOST_PIXELS = re.compile("premature end of data|bad Huffman code|instead of RST")
 _CORRUPT = "has corrupt JPEG data, so a part of it may be grey or garbled; replace or remove it"
 
+_HEADER_BYTES = 2**13
 _PHOTOMETRIC = 262
 _NEARLY_BLACK = 16
 _DARK = (
@@ -100,6 +102,22 @@ def read_image(
 ) -> NDArray[np.uint8]:
     """`notes` gets any doubts. `unchanged_since` is a time in nanoseconds."""
     doubt = functools.partial(notes.about_image, f'"{path}"') if notes else _no_matter
+    content = read_encoded_file(path, where, doubt, unchanged_since)
+    try:
+        decode = decode_as_caffe if as_caffe else decode_image
+        return decode(content, is_color, channel_order, doubt)
+    except NoDecoderError as error:
+        raise InputError(f'"{path}" {error}', where) from None
+    except BadImageError as error:
+        raise DamagedImageError(f'"{path}" {error}', where) from None
+
+
+def read_encoded_file(
+    path: StrPath,
+    where: Location | None = None,
+    doubt: Doubt = _no_matter,
+    unchanged_since: int | None = None,
+) -> bytes:
     with open_file(path, where) as file:
         status = os.fstat(file.fileno())
         if unchanged_since is not None and has_changed(status, unchanged_since):
@@ -108,14 +126,17 @@ def read_image(
             raise DamagedImageError(
                 f'"{path}" is over the limit of {MAX_IMAGE_BYTES >> 20} MiB for an image', where
             )
-        content = file.read(size)
-    try:
-        decode = decode_as_caffe if as_caffe else decode_image
-        return decode(content, is_color, channel_order, doubt)
-    except NoDecoderError as error:
-        raise InputError(f'"{path}" {error}', where) from None
-    except BadImageError as error:
-        raise DamagedImageError(f'"{path}" {error}', where) from None
+        return file.read(size)
+
+
+def stored_turn(path: Path) -> Image.Transpose | None:
+    """By which `read_image` sets this image upright."""
+    with open_file(path) as file, suppress(Exception):
+        # To look for EXIF in a PNG, Pillow would decode all of it.
+        if b"exif" in file.read(_HEADER_BYTES).lower():
+            with Image.open(file, formats=_FORMATS) as image:
+                return turn_of(image)
+    return None
 
 
 def has_changed(status: os.stat_result, since: int) -> bool:
@@ -250,19 +271,6 @@ def why_unread(path: Path) -> SkippedFile | None:
     return SkippedFile(str(path), "not named as an image", False)
 
 
-def find_files(folder: Path, where: Location | None = None) -> Iterator[Path]:
-    """The files in a folder and those within it, by name, less the hidden ones."""
-    seen: set[Path] = set()
-    pending = [folder]
-    while pending:
-        # A link may lead back to a folder above it.
-        if (real := (current := pending.pop()).resolve()) not in seen:
-            seen.add(real)
-            folders, files = folder_entries(current, where)
-            yield from files
-            pending += reversed(folders)
-
-
 def _lacks_only_its_end(content: bytes) -> bool:
     """Whether it is a JPEG with all its pixels, but not the marker that should follow them."""
     if content.endswith(_END_OF_IMAGE) or not plain_jpeg_shape(content):
@@ -297,11 +305,20 @@ def _decode(
     content: bytes, exif: bytes, is_color: bool | None, order: str, doubt: Doubt
 ) -> NDArray[np.uint8]:
     """By Pillow. `exif` is what has been taken out of `content`, if anything has."""
+    with decoding(content) as image:
+        if exif:
+            image.info["exif"] = exif
+        return _pixels(image, is_color, order, doubt).transpose(2, 0, 1)
+
+
+@contextmanager
+def decoding(content: bytes) -> Iterator[Image.Image]:
+    """Any failure of Pillow's becomes a BadImageError."""
     try:
         with _open(content) as image:
-            if exif:
-                image.info["exif"] = exif
-            return _pixels(image, is_color, order, doubt).transpose(2, 0, 1)
+            if image.width * image.height > MAX_PIXELS:
+                raise BadImageError(_TOO_LARGE)
+            yield image
     except (BadImageError, MemoryError):
         raise
     except UnidentifiedImageError:
@@ -319,15 +336,13 @@ def _pixels(
     image: Image.Image, is_color: bool | None, order: str, doubt: Doubt
 ) -> NDArray[np.uint8]:
     """Height x width x channels."""
-    if image.width * image.height > MAX_PIXELS:
-        raise BadImageError(_TOO_LARGE)
     if is_color is None:
         is_color = Image.getmodebase(image.mode) != "L"
     if not is_color:
         # A JPEG stores its grey as a plane of its own.
         image.draft("L", None)
     if image.format == "PPM":
-        _keep_levels(image, doubt)
+        keep_levels(image, doubt)
     # The tiles are gone once the image is loaded.
     packing = str([tile.args for tile in getattr(image, "tile", ())[:1]])
     # Pillow inverts such a TIFF only if it has 8 bits or fewer.
@@ -360,7 +375,7 @@ def _is_flat(image: Image.Image) -> bool:
     return image.getcolors(1) is not None
 
 
-def _keep_levels(image: Image.Image, doubt: Doubt) -> None:
+def keep_levels(image: Image.Image, doubt: Doubt) -> None:
     """Pillow stretches a PGM's values to the full range. A label map must keep its numbers."""
     assert isinstance(image, ImageFile.ImageFile)
     (tile,) = image.tile

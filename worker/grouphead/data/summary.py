@@ -184,7 +184,7 @@ def channel_order(source: Source) -> str | None:
         return None
     if isinstance(source, EncodedSource) and source.decodes:
         return source.channel_order
-    return "rgb" if isinstance(source, CifarFiles) else None
+    return "rgb" if isinstance(source.whole, CifarFiles) else None
 
 
 def counted(count: int, noun: str) -> str:

@@ -21,7 +21,7 @@ from grouphead.spec.base import Origin
 from grouphead.spec.data import ImageSource, SourceSpec, Transform
 
 _MAX_SAMPLE_VALUES = 2**28
-_IMAGE_FORMATS = ("cifar", "image_folder", "image_list", "leveldb", "lmdb")
+_IMAGE_FORMATS = ("cifar", "image_folder", "image_list", "image_mask", "leveldb", "lmdb", "tar")
 
 
 @dataclass(frozen=True)

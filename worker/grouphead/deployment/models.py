@@ -14,6 +14,7 @@ from grouphead.compiler.graph import Graph, Node, build_graph, with_traced_layer
 from grouphead.compiler.segments import Keep
 from grouphead.compiler.shapes import infer_graph
 from grouphead.compiler.weights import Weights
+from grouphead.data.sources.opening import part_origin
 from grouphead.deployment.inputs import ModelInput, input_from_layer, input_from_source
 from grouphead.deployment.trimming import trim
 from grouphead.errors import InputError, suggest
@@ -200,7 +201,7 @@ def _from_folder(folder: OutputFolder, weights: Path | None) -> _Stored:
         weights, values = newest_weights(folder, job.solver.max_iter)
     else:
         values = read_weights(weights)
-    net, source = job.net_in(Phase.TEST), data.test or data.train
+    net, source = job.net_in(Phase.TEST), data.test_source or data.train
     if kept := code_for_weights(folder.path, weights):
         net, source = kept.in_net(net), source and kept.in_source(source)
     return _Stored(
@@ -208,7 +209,7 @@ def _from_folder(folder: OutputFolder, weights: Path | None) -> _Stored:
         values,
         (folder.job, folder.weights, weights),
         source=source,
-        where=where.at("test" if data.test else "train"),
+        where=part_origin(data, "test" if data.test else "train", where),
         batch=job.samples_per_shard,
         record=Record.read(folder.path) or Record(sources=()),
         replaces_layers=data.test is not None or not job.num_test_nets,

@@ -59,7 +59,7 @@ def skipping_damage(job: JobSpec) -> JobSpec:
 def decode_data(job: JobSpec, replica: Replica) -> Iterator[DecodedData]:
     """Each source of images or Datums, as `job` would take it. The replica's own skip damage."""
     for role, net in replica.nets.items():
-        spec = job.data.train if role == "train" else job.data.test
+        spec = job.data.train if role == "train" else job.data.test_source
         for each in (net_source(net.graph, part.data, role) for part in net.sources):
             if isinstance(each.source, EncodedSource):
                 skips = not each.is_layer and getattr(spec, "on_damage", None) == "skip"

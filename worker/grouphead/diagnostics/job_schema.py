@@ -177,6 +177,9 @@ class _Written(GenerateJsonSchema):
             case "as_list_of_shapes":
                 shape = _or_wrapped({"anyOf": [inner["items"], inner["items"]["items"]]})
                 return {"anyOf": [shape, inner | {"items": shape}]}
+            case "_split_or_source":
+                split = inner["allOf"][-1]["then"]
+                return {"if": {"required": ["split"]}, "then": split, "else": inner}
             case "_from_word":
                 return inner | {"type": ["object", "string"]}
             case "_from_short_form":

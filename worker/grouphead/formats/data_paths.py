@@ -17,7 +17,13 @@ from grouphead.spec.data import (
     ImageSource,
     PythonSource,
     SourceSpec,
+    Split,
+    TarSource,
+    TextSource,
+    Transform,
+    resized_like,
 )
+from grouphead.spec.file_sets import matching_paths
 from grouphead.spec.files import (
     absolute_path,
     expand_path,
@@ -36,16 +42,18 @@ def resolve_data(data: DataSpec, origin: Origin, search: SearchPath) -> DataSpec
         folder = _data_folder(data.folder, origin.at("folder"), search.folder)
     try:
         train = data.train and _resolve_source(data.train, origin.at("train"), folder, search)
-        test = data.test and _resolve_source(data.test, origin.at("test"), folder, search)
+        if isinstance(test := data.test, Split):
+            own = test.transform and _with_mean_found(test.transform, origin.at("test"), folder)
+            test = test.model_copy(update={"transform": own})
+        elif test:
+            test = _resolve_source(test, origin.at("test"), folder, search)
     except InputError as error:
         if data.folder is not None:
             error.args = (f"{error} (if the data is elsewhere, {_SET_FOLDER})",)
         raise
     train = train and _with_classes(train, origin.at("train"))
-    if train and test:
-        test = _with_classes_of(train, test, origin.at("test"))
-    if train and test and train.random_resized_crop:
-        test = _resized_like(test, train)
+    if train and test and not isinstance(test, Split):
+        test = resized_like(_with_classes_of(train, test, origin.at("test")), train)
     return DataSpec(train=train, test=test)
 
 
@@ -85,7 +93,9 @@ def _resolve_source(
     found: dict[str, Any] = {}
     for key in (*source.file_keys, *source.folder_keys):
         written, where = getattr(source, key), origin.at(key)
-        if isinstance(written, tuple):
+        if key == "path" and isinstance(source, TarSource | TextSource):
+            found[key] = tuple(_file_set(w, where.at(i), folder) for i, w in enumerate(written))
+        elif isinstance(written, tuple):
             found[key] = tuple(input_file(w, where.at(i), folder) for i, w in enumerate(written))
         elif written is not None:
             path = input_path(written, where, folder)
@@ -93,12 +103,31 @@ def _resolve_source(
             is_file = key in source.file_keys or (source.format == "lmdb" and os.path.isfile(path))  # noqa: PTH113
             (require_file if is_file else require_folder)(path, where.locate())
             found[key] = absolute_path(path)
-    if (written := source.transform.mean_file) is not None:
-        mean_file = input_file(written, origin.at("transform", "mean_file"), folder)
-        found["transform"] = source.transform.model_copy(update={"mean_file": mean_file})
+    found["transform"] = _with_mean_found(source.transform, origin, folder)
     if isinstance(source, PythonSource):
         found["python_path"] = search.python_path(source.python_path)
     return source.model_copy(update=found)
+
+
+def _file_set(written: str, origin: Origin, folder: Path) -> str:
+    """A pattern stays one, since its files may be too many for a job to list."""
+    if "://" in written or written.startswith("pipe:"):
+        raise InputError(f'"{written}" is not a path; download the files first', origin.locate())
+    path = input_path(written, origin, folder)
+    try:
+        matching_paths(path, origin.locate())
+    except InputError:
+        if not _is_override(origin):
+            raise
+        matching_paths(path := expand_path(written), origin.locate())
+    return absolute_path(path)
+
+
+def _with_mean_found(transform: Transform, origin: Origin, folder: Path) -> Transform:
+    if (written := transform.mean_file) is None:
+        return transform
+    mean_file = input_file(written, origin.at("transform", "mean_file"), folder)
+    return transform.model_copy(update={"mean_file": mean_file})
 
 
 def _with_classes(source: SourceSpec, origin: Origin) -> SourceSpec:
@@ -111,10 +140,10 @@ def _own_classes(source: ImageSource, origin: Origin) -> tuple[str, ...]:
     if isinstance(source, ImageFolderSource):
         folders, _ = folder_entries(Path(source.path), origin.locate("path"))
         return tuple(folder.name for folder in folders)
-    assert isinstance(source, ImageListSource)
     # A fault in the list is for whoever opens the data. A trained model has no need of it.
     with suppress(InputError):
-        return listed_classes(source, None)
+        if isinstance(source, ImageListSource):
+            return listed_classes(source, None)
     return ()
 
 
@@ -134,14 +163,6 @@ def _with_classes_of(train: SourceSpec, test: SourceSpec, origin: Origin) -> Sou
                 origin.locate("path"),
             )
     return test.model_copy(update={"classes": classes})
-
-
-def _resized_like(test: SourceSpec, train: SourceSpec) -> SourceSpec:
-    """A crop alone would show a test image at another scale than `predict` and training do."""
-    transform = test.transform
-    if not transform.resize and transform.crop_size == train.transform.crop_size:
-        transform = transform.model_copy(update={"resize": train.transform.resize})
-    return test.model_copy(update={"transform": transform.with_central_resize()})
 
 
 def _zipped_or_not(path: Path) -> Path:

@@ -28,7 +28,7 @@ from grouphead.spec.validation import validate
 
 _CACHE = "pretrained-v1"
 _UNUSED_SECONDS = 30 * 24 * 3600
-_WITH_COLOURS = ("image_folder", "image_list", "image_mask", "tar")
+_WITH_COLOURS = ("image_folder", "image_list", "image_mask", "leveldb", "lmdb", "tar")
 _NO_LABEL = 255
 """In a mask."""
 

@@ -211,7 +211,7 @@ class KeptCode:
         if tokenizer := getattr(source, "tokenizer", None):
             kept = self._copy(_MODEL + _TOKENIZER, tokenizer)
             source = source.model_copy(update={"tokenizer": kept})
-        if (written := source.transform.mean_file) is None:
+        if source.transform is None or (written := source.transform.mean_file) is None:
             return source
         transform = source.transform.model_copy(update={"mean_file": self._mean(written)})
         return source.model_copy(update={"transform": transform})
@@ -398,7 +398,7 @@ def _model_files(job: JobSpec) -> dict[str, str]:
 
 def _mean_files(job: JobSpec) -> Iterator[tuple[str, Path]]:
     """Each as the job names it, and where that is."""
-    for source in (job.data.train, job.data.test):
+    for source in (job.data.train, job.data.test_source):
         if source is not None and (written := source.transform.mean_file):
             yield written, Path(written)
     for layer in job.net.layers:

@@ -52,7 +52,7 @@ _UPDATE_FIELDS = (
 """Those of the solver that decide an update. A `--set` of one is easily forgotten on a resume."""
 
 _MOST_NAMED = 3
-_PATH_KEYS = ("path", "data", "label", "root_folder", "mean_file", "source")
+_PATH_KEYS = ("path", "masks", "data", "label", "root_folder", "mean_file", "source")
 
 
 class RunPlan:

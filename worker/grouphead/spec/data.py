@@ -1,14 +1,19 @@
 """Where a job's samples come from."""
 
+import re
+from collections import Counter
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from grouphead.spec.augmentation import Augmentation, Change, RandomResizedCrop, in_effect
-from grouphead.spec.base import Lower, Name, Repeated, Spec
+from grouphead.spec.base import Lower, Name, Repeated, Seed, Spec
 
 MAX_SIDE = 2**14
 MAX_THREADS = 256
+
+IGNORE_LABEL = 255
+"""In a mask, the pixels that are of no class."""
 
 _CENTRAL_SHARE = 0.875
 """Of the shorter side. Nets that are trained on random resized crops are evaluated on this."""
@@ -184,6 +189,7 @@ class LmdbSource(DecodedSource):
     format: Literal["lmdb", "leveldb"]
     path: Name
     is_color: bool | None = None
+    channel_order: ChannelOrder = "bgr"
 
 
 class Hdf5Source(_Source):
@@ -232,6 +238,89 @@ class ImageFolderSource(ImageSource):
     path: Name
 
 
+def _mask_value(given: Any) -> Any:
+    if isinstance(given, list | tuple) and [type(each) for each in given] == [int] * 3:
+        given = "#" + "".join(f"{each:02x}" for each in given)
+    if re.fullmatch("#[0-9a-f]{6}", text := str(given).lower()):
+        return text
+    if re.fullmatch("[0-9]{1,5}", text) and int(text) < 2**16:
+        return int(text)
+    raise ValueError(
+        'write a number from 0 to 65535, or a colour such as [255, 0, 0] or "#ff0000" in quotes'
+    )
+
+
+_MaskValue = Annotated[int | str, BeforeValidator(_mask_value)]
+
+
+class ImageMaskSource(ImageSource):
+    """An image in `path` and its mask in `masks` have one name, but for the two suffixes.
+
+    `mask_values` says how each class is stored, where that is not as its label: as a number, or as
+    a colour such as "#ff0000". The `ignore_values` are fed as 255.
+    """
+
+    folder_keys = ("path", "masks")
+
+    format: Literal["image_mask"]
+    path: Name
+    masks: Name
+    image_suffix: str = ""
+    mask_suffix: str = ""
+    mask_values: Repeated[_MaskValue] = ()
+    ignore_values: Repeated[_MaskValue] = ()
+
+    @model_validator(mode="after")
+    def _suits_masks(self) -> Self:
+        if self.decoder == "gpu":
+            raise ValueError("images with masks are decoded on the CPU; remove decoder")
+        values = [*self.mask_values, *self.ignore_values]
+        if twice := [value for value, count in Counter(values).items() if count > 1]:
+            raise ValueError(f"the mask value {twice[0]} is listed twice; list each once")
+        if self.classes and self.mask_values and len(self.classes) != len(self.mask_values):
+            raise ValueError(
+                f"there are {len(self.classes)} classes, but {len(self.mask_values)} mask_values; "
+                "give one value for each class, the background too"
+            )
+        return self
+
+
+class TarSource(ImageSource):
+    """WebDataset's shards. Each `path` is a file, a folder of them, or a pattern.
+
+    `image` and `label` are the endings of a sample's members, where several might be meant. A
+    label in JSON is the field `label_key`.
+    """
+
+    file_keys = ("path",)
+
+    format: Literal["tar"]
+    path: Annotated[Repeated[Name], Field(min_length=1)]
+    image: Name | None = None
+    label: Name | None = None
+    label_key: Name = "label"
+
+
+class TextSource(StreamedSource):
+    """Each `path` is a file, a folder of them, or a pattern. A sample is `length` tokens.
+
+    `tokenizer` is a tokenizer.json. Without one, the tokens are the bytes of the text in UTF-8.
+    """
+
+    file_keys = ("path", "tokenizer")
+
+    format: Literal["text"]
+    path: Annotated[Repeated[Name], Field(min_length=1)]
+    length: Annotated[int, Field(ge=1, le=2**24)]
+    tokenizer: Name | None = None
+
+    @model_validator(mode="after")
+    def _keeps_its_ids(self) -> Self:
+        if self.augment or self.transform != Transform():
+            raise ValueError("text has no transform or augment, which are for images; remove it")
+        return self
+
+
 class PythonSource(StreamedSource):
     """`source(**args)` in `module` makes an object with a length and `sample(index, rng)`."""
 
@@ -248,7 +337,12 @@ def _lower_format(source: Any) -> Any:
     return source
 
 
-SourceSpec = Annotated[
+def _split_or_source(source: Any) -> Any:
+    is_split = isinstance(source, dict) and "split" in source and "format" not in source
+    return source | {"format": "held_out"} if is_split else _lower_format(source)
+
+
+_AnySource = (
     IdxSource
     | NpzSource
     | CifarSource
@@ -256,10 +350,28 @@ SourceSpec = Annotated[
     | Hdf5Source
     | ImageListSource
     | ImageFolderSource
-    | PythonSource,
-    Field(discriminator="format"),
-    BeforeValidator(_lower_format),
-]
+    | ImageMaskSource
+    | TarSource
+    | TextSource
+    | PythonSource
+)
+SourceSpec = Annotated[_AnySource, Field(discriminator="format"), BeforeValidator(_lower_format)]
+
+
+class Split(Spec):
+    """Test data that is held out of the training data. `seed` is the job's by default."""
+
+    format: Literal["held_out"] = "held_out"
+    split: float
+    seed: Seed | None = None
+    transform: Transform | None = None
+
+    @field_validator("split")
+    @classmethod
+    def _is_a_share(cls, share: float) -> float:
+        if not 0 < share < 1:
+            raise ValueError("give the share of the samples to hold out, such as 0.2 for 20%")
+        return share
 
 
 class DataSpec(Spec):
@@ -270,4 +382,39 @@ class DataSpec(Spec):
 
     folder: Name | None = None
     train: SourceSpec | None = None
-    test: SourceSpec | None = None
+    test: (
+        Annotated[
+            _AnySource | Split, Field(discriminator="format"), BeforeValidator(_split_or_source)
+        ]
+        | None
+    ) = None
+
+    @property
+    def test_source(self) -> SourceSpec | None:
+        """For a split, the source of which the test data is a part, as evaluation reads it."""
+        test, train = self.test, self.train
+        if not isinstance(test, Split):
+            return test
+        assert train is not None
+        transform = (test.transform or train.transform).model_copy(update={"mirror": False})
+        source = train.model_copy(update={"transform": transform, "augment": ()})
+        return resized_like(source, train)
+
+    @model_validator(mode="after")
+    def _has_what_it_splits(self) -> Self:
+        if isinstance(self.test, Split):
+            if self.train is None:
+                raise ValueError("test.split takes its samples from data.train; add that")
+            if isinstance(self.train, TextSource) and self.test.transform:
+                raise ValueError("text has no transform, which is for images; remove the test's")
+        return self
+
+
+def resized_like(test: SourceSpec, train: SourceSpec) -> SourceSpec:
+    """A crop alone would show a test image at another scale than `predict` and training do."""
+    if not train.random_resized_crop:
+        return test
+    transform = test.transform
+    if not transform.resize and transform.crop_size == train.transform.crop_size:
+        transform = transform.model_copy(update={"resize": train.transform.resize})
+    return test.model_copy(update={"transform": transform.with_central_resize()})

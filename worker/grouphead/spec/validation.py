@@ -15,6 +15,7 @@ from grouphead.spec.net import LAYER_KEYS
 
 # What Caffe and other tools call a job's settings, where the nearest spelling would mislead.
 _NET = 'write "net" at the top of the job, and give a layer "phase" to keep it to one net'
+_SPLIT = 'to hold data out of data.train, write "test: {split: 0.2}", with no format or path'
 _RATE = 'it is called "base_lr"'
 _EPOCHS = "a run is counted in steps; set solver.max_iter to epochs x samples / batch_size"
 
@@ -38,6 +39,8 @@ ADVICE_BY_KEY = {
     "solver.learning_rate": _RATE,
     "solver.epochs": _EPOCHS,
     "epochs": _EPOCHS,
+    "data.train.split": _SPLIT,
+    "data.test.split": _SPLIT,
     "resources.gpus": "give their number as resources.workers, or choose them with --gpus",
 }
 

@@ -12,7 +12,7 @@ from grouphead.compiler.weights import Weights, match_weights
 from grouphead.data.batches import Epochs, OnePass
 from grouphead.data.randomness import SampleKey
 from grouphead.data.sources.base import Source, as_fed
-from grouphead.data.sources.opening import open_source, runs_user_code
+from grouphead.data.sources.opening import open_part, runs_user_code
 from grouphead.errors import InputError
 from grouphead.formats.caffe.layer_types import DATA_LAYER_TYPES
 from grouphead.formats.weights import read_weights
@@ -46,7 +46,7 @@ def prepare(
     """Only a net that `traces` imports its Python layers, and so can be trained."""
     spec, origin = getattr(job.data, str(phase)), job.origin.at("data", str(phase))
     with_gaps = blobs_with_gaps(job.layers_in(phase, index))
-    source = None if spec is None else open_source(spec, origin, with_gaps=with_gaps)
+    source = open_part(job.data, str(phase), job.seed, job.origin.at("data"), with_gaps=with_gaps)
     augment = spec.augment if spec and phase == Phase.TRAIN else ()
     mixes, erasing = in_effect(augment, Mix), in_effect(augment, Erasing).get("erasing")
     if source is not None and augment:
@@ -117,7 +117,7 @@ def preflight(job: JobSpec) -> None:
     trained: dict[tuple[str, int], Shape] = {}
     graphs: dict[tuple[Phase, int], Graph | None] = {}
     for phase, index in net_roles(job):
-        spec = getattr(job.data, str(phase))
+        spec = job.data.train if phase == Phase.TRAIN else job.data.test_source
         prepared = None if spec and runs_user_code(spec) else prepare(job, phase, index)
         _check_layers_alone(as_meant(job.layers_in(phase, index), job.net.fork))
         graphs[phase, index] = None if prepared is None else prepared.graph

@@ -116,6 +116,8 @@ class Source(ABC):
     """They hold padded lists of boxes, which the source moves with the image."""
     with_gaps: Collection[str] = ()
     skips_damage = False
+    is_continuous = False
+    """Each sample goes on from the last, so a split must take neighbours together."""
     channel_order = "rgb"
     """Arrays do not say, but most come from tools that use this."""
 
@@ -134,6 +136,11 @@ class Source(ABC):
     def notes(self) -> Notes:
         """Where doubts about samples go, as they are read."""
         return Notes()
+
+    @property
+    def whole(self) -> "Source":
+        """The source that has the files, which is another if this is one side of a split."""
+        return self
 
     @property
     def can_use_loaders(self) -> bool:
@@ -192,6 +199,10 @@ class Source(ABC):
     def known_labels(self, blob: str) -> NDArray[Any]:
         """As many of a blob's first values as are quick to read."""
         return np.empty(0)
+
+    def all_labels(self) -> NDArray[Any]:
+        """Every sample's `label`, for a split by class. It may take long, or give none."""
+        return self.known_labels("label")
 
     def take(self, indices: Indices, key: SampleKey) -> Batch:
         """The samples at `indices`, transformed, in contiguous arrays that the caller owns."""

@@ -228,6 +228,11 @@ class Hdf5Files(Source):
                     break
         return np.concatenate(labels)
 
+    def all_labels(self) -> NDArray[Any]:
+        with self._lock:
+            blocks = [self._read(b.file, "label", b.start, b.stop) for b in self._blocks]
+        return np.concatenate(blocks)
+
     def _fault(self, index: int, cause: str, blob: str) -> InputError:
         owner = int(np.searchsorted(self._starts, index, side="right")) - 1
         block = self._blocks[owner]

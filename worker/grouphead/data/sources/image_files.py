@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from grouphead.data.images import find_files, has_changed, read_image, why_unread
+from grouphead.data.images import has_changed, read_image, why_unread
 from grouphead.data.jpegs import MAX_JPEG_BYTES, EncodedSource
 from grouphead.data.notes import Note, Notes
 from grouphead.data.randomness import Indices, SampleKey
@@ -22,7 +22,8 @@ from grouphead.errors import InputError, Location, suggest
 from grouphead.formats.image_lists import composed, path_prefix, read_image_list
 from grouphead.formats.listings import listed_path
 from grouphead.spec.base import Origin
-from grouphead.spec.data import ImageFolderSource, ImageListSource
+from grouphead.spec.data import ImageFolderSource, ImageListSource, ImageMaskSource
+from grouphead.spec.file_sets import find_files
 from grouphead.spec.files import folder_entries, open_file, require_file
 
 FILES_CHECKED = 1000
@@ -31,7 +32,7 @@ FILES_CHECKED = 1000
 _FILES_DIGESTED, _BYTES_DIGESTED = 32, 2**20
 
 _Catalogue = Mapping[str, NDArray[Any]]
-_Spec = ImageListSource | ImageFolderSource
+_Spec = ImageListSource | ImageFolderSource | ImageMaskSource
 
 
 class ImageFiles(EncodedSource):
@@ -70,7 +71,7 @@ class ImageFiles(EncodedSource):
     def _locate(self, index: int) -> tuple[Path, Location | None]:
         """A sample's file, and the line that lists it if one does."""
         if self._start is None:
-            return Path(_name(self._catalogue, index)), self._named_at
+            return Path(name_in(self._catalogue, index)), self._named_at
         return listed_file(self._catalogue, index, self._spec.path)
 
     def _gather(self, indices: Indices, key: SampleKey) -> Iterator[Stored]:
@@ -157,7 +158,7 @@ def open_image_folder(spec: ImageFolderSource, where: Origin) -> ImageFiles:
             "of its own, or list them with `format: image_list`",
             place,
         )
-    source = ImageFiles(_catalogue(paths, labels), spec, where)
+    source = ImageFiles(catalogue_of_names(paths, labels), spec, where)
     source.class_names, source.skipped = tuple(classes), skipped
     return source
 
@@ -210,16 +211,16 @@ def catalogue_of_list(
     names: Iterable[str], labels: Sequence[float], lines: Sequence[int], start: Path
 ) -> _Catalogue:
     folder = np.frombuffer(_encoded(str(start)), np.uint8)
-    return _catalogue(names, labels) | {"lines": np.array(lines), "start": folder}
+    return catalogue_of_names(names, labels) | {"lines": np.array(lines), "start": folder}
 
 
 def listed_file(catalogue: _Catalogue, index: int, listing: str) -> tuple[Path, Location]:
     """A file of a list's catalogue, and the line that names it."""
-    path = listed_path(_name(catalogue, index), Path(_decoded(catalogue["start"])))
+    path = listed_path(name_in(catalogue, index), Path(_decoded(catalogue["start"])))
     return path, Location(listing, int(catalogue["lines"][index]))
 
 
-def _name(catalogue: _Catalogue, index: int) -> str:
+def name_in(catalogue: _Catalogue, index: int) -> str:
     start, stop = catalogue["bounds"][index : index + 2]
     return _decoded(catalogue["names"][start:stop])
 
@@ -239,7 +240,9 @@ def _small_file(path: str | Path, since: int) -> bytes:
         return b""
 
 
-def _catalogue(names: Iterable[str], labels: Sequence[float]) -> dict[str, NDArray[Any]]:
+def catalogue_of_names(
+    names: Iterable[str], labels: Sequence[float] = ()
+) -> dict[str, NDArray[Any]]:
     text, bounds = bytearray(), array("q", [0])
     for name in names:
         text += _encoded(name)

@@ -50,7 +50,7 @@ class DatumSource(EncodedSource):
         catalogue: Mapping[str, NDArray[Any]] | None = None,
         as_caffe: bool = False,
     ) -> None:
-        self._spec, self.where = spec, where
+        self._spec, self.where, self.channel_order = spec, where, spec.channel_order
         self._database = open_database(spec.path, where.locate("path"), catalogue)
         self._catalogue = catalogue or {
             "stamp": np.array(stamp(self._database.status())),
@@ -118,6 +118,10 @@ class DatumSource(EncodedSource):
                 break
         return np.array(labels if blob == "label" else [])
 
+    def all_labels(self) -> NDArray[Any]:
+        with self._unchanged():
+            return np.fromiter((self._datum(i).label for i in range(len(self))), np.int32)
+
     @contextmanager
     def _unchanged(self) -> Iterator[None]:
         """A writer reuses pages, so whatever was read meanwhile, or seemed damaged, is void."""
@@ -173,7 +177,7 @@ class DatumSource(EncodedSource):
             try:
                 doubt = functools.partial(self._doubt, notes, index)
                 decode = decode_as_caffe if self._catalogue["as_caffe"][0] else decode_image
-                return decode(datum.data, self._spec.is_color, "bgr", doubt)
+                return decode(datum.data, self._spec.is_color, self.channel_order, doubt)
             except BadImageError as error:
                 kind = InputError if isinstance(error, NoDecoderError) else DamagedImageError
                 raise kind(f"{self._name(index)} {error}", self.where.locate("path")) from None
@@ -189,4 +193,5 @@ class DatumSource(EncodedSource):
                 f"declares {' x '.join(map(str, shape))} values but holds {values.size:,}; store a "
                 "Datum of uint8 data or of float_data, or set encoded if it holds an image file",
             )
-        return values.reshape(shape)
+        # Caffe stores colours as BGR.
+        return values.reshape(shape)[:: -1 if shape[0] == 3 and self.channel_order == "rgb" else 1]

@@ -3,8 +3,9 @@
 import os
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
@@ -14,12 +15,41 @@ from grouphead.data.sources.base import Opening, Source
 from grouphead.data.sources.cifar import CifarFiles
 from grouphead.data.sources.npz import read_npz
 from grouphead.data.sources.python import UserSource
+from grouphead.data.sources.split import MEMBERS, held_out, part_of
 from grouphead.spec import data as specs
 from grouphead.spec.base import Origin
 from grouphead.spec.boxes import AnnotatedSource
 from grouphead.spec.pairs import ImagePairsSource
 
-__all__ = ["Source", "open_source", "reopen_source", "runs_user_code"]
+__all__ = ["Source", "open_part", "open_source", "reopen_source", "runs_user_code"]
+
+_Images = TypeVar("_Images", bound=specs.ImageSource)
+
+
+def open_part(
+    data: specs.DataSpec, part: str, seed: int, where: Origin, *, with_gaps: Collection[str] = ()
+) -> Source | None:
+    """A job's "train" or "test" data, if it has any. `seed` is the job's, and `where` its data."""
+    spec, split = data.train if part == "train" else data.test_source, data.test
+    if spec is None:
+        return None
+    if isinstance(data.train, specs.TarSource) and isinstance(spec, specs.ImageSource):
+        spec = spec if spec is data.train else _with_classes_of(data.train, spec, where.at("train"))
+    source = open_source(spec, part_origin(data, part, where), with_gaps=with_gaps)
+    if not isinstance(split, specs.Split):
+        return source
+    seed = seed if split.seed is None else split.seed
+    is_held = held_out(source, split.split, seed, where.locate("test", "split"))
+    return part_of(source, np.flatnonzero(is_held == (part == "test")))
+
+
+def part_origin(data: specs.DataSpec, part: str, where: Origin) -> Origin:
+    """A split's keys are written in the training data, but for a transform of its own."""
+    if part == "train" or not isinstance(data.test, specs.Split):
+        return where.at(part)
+    train = where.at("train")
+    own = {"transform": where.at("test", "transform")} if data.test.transform else {}
+    return train.with_parts(train.parts | own)
 
 
 def open_source(
@@ -51,6 +81,11 @@ def open_source(
 
 def reopen_source(opening: Opening, catalogue: Mapping[str, NDArray[Any]]) -> Source:
     """In a loader process."""
+    whole = _reopen(opening, catalogue)
+    return part_of(whole, catalogue[MEMBERS]) if MEMBERS in catalogue else whole
+
+
+def _reopen(opening: Opening, catalogue: Mapping[str, NDArray[Any]]) -> Source:
     where = Origin(**opening.where)
     if "boxes" in opening.spec:
         from grouphead.data.sources.annotated import AnnotatedDatums
@@ -65,6 +100,14 @@ def reopen_source(opening: Opening, catalogue: Mapping[str, NDArray[Any]]) -> So
         from grouphead.data.sources.image_files import ImageFiles
 
         return ImageFiles(catalogue, spec, where)
+    if isinstance(spec, specs.ImageMaskSource):
+        from grouphead.data.sources.image_masks import ImagesWithMasks
+
+        return ImagesWithMasks(catalogue, spec, where)
+    if isinstance(spec, specs.TarSource):
+        from grouphead.data.sources.tar import TarShards
+
+        return TarShards(catalogue, spec, where)
     if isinstance(spec, specs.LmdbSource):
         from grouphead.data.sources.lmdb import DatumSource
 
@@ -79,6 +122,13 @@ def reopen_source(opening: Opening, catalogue: Mapping[str, NDArray[Any]]) -> So
 def runs_user_code(spec: specs.SourceSpec) -> bool:
     """Whether opening the source imports the user's Python, which only a worker may do."""
     return isinstance(spec, specs.PythonSource)
+
+
+def _with_classes_of(train: specs.TarSource, test: _Images, where: Origin) -> _Images:
+    """Unlike a folder's classes, those of shards are not known until they have been indexed."""
+    if test.classes:
+        return test
+    return test.model_copy(update={"classes": open_source(train, where).class_names or ()})
 
 
 def _with_full_transform(spec: specs.SourceSpec) -> specs.SourceSpec:
@@ -128,5 +178,17 @@ def _open(
             from grouphead.data.sources.image_files import open_image_folder
 
             return open_image_folder(spec, where)
+        case specs.ImageMaskSource():
+            from grouphead.data.sources.image_masks import open_image_masks
+
+            return open_image_masks(spec, where)
+        case specs.TarSource():
+            from grouphead.data.sources.tar import open_shards
+
+            return open_shards(spec, where)
+        case specs.TextSource():
+            from grouphead.data.sources.text import Text
+
+            return Text(spec, where)
         case specs.PythonSource():
             return UserSource(spec, where, with_gaps)

@@ -22,6 +22,9 @@ _PROBE = SampleKey(seed=0, step=None, place=0)
 _COMPARED = 4
 """The samples by which a loader's object is compared with the worker's."""
 
+_READ_FOR_LABELS = 10_000
+"""A source with more samples is split by class only if it lists its labels."""
+
 
 class UserSource(Source):
     """Sample 0 gives the shapes. Labels cannot be read ahead, so they are checked as they come.
@@ -72,6 +75,15 @@ class UserSource(Source):
                 "numbers from rng, sort what comes from a set or a folder, and depend on nothing "
                 "but args, or else remove loaders"
             )
+
+    def all_labels(self) -> NDArray[Any]:
+        listed = getattr(self._samples, "labels", None)
+        with suppress(TypeError, ValueError):
+            if (labels := np.asarray(listed, np.float64)).shape == (len(self),):
+                return labels
+        indices = range(len(self) if len(self) <= _READ_FOR_LABELS else 0)
+        with self._global_generators_kept():
+            return np.array([self._like_the_first(index, _PROBE)["label"] for index in indices])
 
     def _gather(self, indices: Indices, key: SampleKey) -> Iterator[Stored]:
         with self._global_generators_kept():

@@ -1,0 +1,82 @@
+"""Keeps on disk what takes a whole reading of the data to make, for all processes of a host."""
+
+import fcntl
+import hashlib
+import json
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from grouphead.errors import InputError
+from grouphead.formats.atomic import publish_all, remove_partial_files
+from grouphead.host.environment import cache_folder
+
+VERSION = 1
+"""Of the entries' layouts, and of the rules by which they are made."""
+
+_UNUSED_SECONDS = 30 * 24 * 3600
+
+_Make = Callable[[], Iterable[bytes | memoryview]]
+
+
+def cached(settings: object, files: Sequence[Path], make: _Make) -> BinaryIO:
+    """An open file of what `make` gives for these `files`. It stays whole while it is open.
+
+    One process makes it while the others wait. Where there can be no cache, each makes its own.
+    """
+    slot = _digest([VERSION, settings, list(map(str, files))])
+    try:
+        with ExitStack() as stack:
+            try:
+                folder = cache_folder("data") / slot
+                folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+                fcntl.flock(stack.enter_context((folder / "lock").open("w")), fcntl.LOCK_EX)
+            except (OSError, RuntimeError):
+                folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            else:
+                _remove_unused(folder.parent)
+            return _open_entry(folder, files, make)
+    except OSError as error:
+        raise InputError(
+            f'cannot use "{error.filename}" for the cache of the data: {error.strerror}; make room '
+            "there, or set GROUPHEAD_CACHE_DIR to another folder"
+        ) from None
+
+
+def _open_entry(folder: Path, files: Sequence[Path], make: _Make) -> BinaryIO:
+    entry = folder / f"{(state := _state(files))}.bin"
+    if not entry.exists():
+        remove_partial_files(folder)
+        for outdated in folder.glob("*.bin"):
+            outdated.unlink()
+        publish_all(entry, make())
+        if _state(files) != state:
+            entry.unlink()
+            raise InputError(
+                f'the data in "{os.path.commonpath(files)}" changed while it was being read; wait '
+                "until it is complete"
+            )
+    return entry.open("rb")
+
+
+def _state(files: Sequence[Path]) -> str:
+    """A copy may keep its old mtime, but not its ctime."""
+    return _digest([(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(os.stat, files)])
+
+
+def _remove_unused(root: Path) -> None:
+    """Each use truncates its folder's lock, and so renews the time of that."""
+    for lock in root.glob("*/lock"):
+        with suppress(OSError):
+            if time.time() - lock.stat().st_mtime > _UNUSED_SECONDS:
+                for path in (*lock.parent.glob("*.bin"), *lock.parent.glob(".*.partial"), lock):
+                    path.unlink()
+                lock.parent.rmdir()
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
