@@ -198,6 +198,22 @@ def test_a_loss_that_would_learn_the_wrong_labels_is_refused(tmp_path, layers):
     assert "remove mixup from augment" in said
 
 
+def test_ids_are_not_blended(tmp_path):
+    layers = [
+        layer("flat", "Flatten", bottom="data"),
+        layer("words", "Embed", input_dim=3, num_output=2),
+    ]
+    path = job(tmp_path, "mixup", [*layers, SCORES | {"bottom": "words"}, LOSS], LABELS[:, None])
+    assert 'it takes "data" for ids' in refusal(grouphead.Solver, path, device="cpu")
+
+
+def test_a_net_may_declare_its_inputs_and_spare_its_labels_a_gradient(tmp_path):
+    inputs = layer("in", "Input", top=["data", "label"], shape=[[8, 3, 6, 7], [8]])
+    layers = [inputs, SCORES, LOSS | {"propagate_down": [True, False]}]
+    got = after_a_step(job(tmp_path, "mixup", layers))["loss"]
+    assert got == after_a_step(job(tmp_path, "mixup"))["loss"]
+
+
 def test_a_result_that_would_mislead_is_noted(tmp_path, caplog):
     watched = LOSS | {"name": "hinge", "top": "hinge", "type": "HingeLoss", "loss_weight": 0}
     grouphead.Solver(job(tmp_path, "mixup", [SCORES, LOSS, watched]), device="cpu")

@@ -9,6 +9,7 @@ from grouphead.compiler.batch_means import ancestors
 from grouphead.compiler.graph import Graph, Node, build_graph
 from grouphead.ir.wiring import Value
 from grouphead.layers.classification import Accuracy, SoftmaxWithLoss
+from grouphead.layers.lookup import Embed
 from grouphead.layers.losses import EuclideanLoss, SigmoidCrossEntropyLoss
 from grouphead.layers.mixed_labels import MixedAccuracy, MixedSoftmaxWithLoss
 
@@ -26,6 +27,7 @@ class MixedGraph(NamedTuple):
 
 def with_mixed_labels(graph: Graph, mixes: Collection[str], masks: Collection[str]) -> MixedGraph:
     """`mixes` are the names in `augment`. Cutmix pastes the `masks`, so any layer may read them."""
+    _require_numbers(graph, mixes)
     labels, blended = [], []
     for value in graph.fed:
         if value.name == "data" or (value.name in masks and "mixup" not in mixes):
@@ -57,12 +59,28 @@ def with_mixed_labels(graph: Graph, mixes: Collection[str], masks: Collection[st
     return MixedGraph(graph, extra, [inputs[name] for name in blended])
 
 
+def _require_numbers(graph: Graph, mixes: Collection[str]) -> None:
+    """Halfway between two ids lies a third, which has nothing to do with either."""
+    unweighted = {value for value in graph.fed if value.name == "data"}
+    for node in graph.nodes if "mixup" in mixes else ():
+        if isinstance(node.layer, Embed) and node.bottoms[0] in unweighted:
+            raise node.spec.error(
+                'it takes "data" for ids, which cannot be blended; remove mixup from augment',
+                "bottom",
+            )
+        if not (
+            unweighted.isdisjoint(node.bottoms) or node.layer.has_parameters(len(node.bottoms))
+        ):
+            unweighted.update(node.tops)
+
+
 def _is_only_target(node: Node, value: Value) -> bool:
     return node.bottoms[1:] == (value,) and node.bottoms[0] is not value
 
 
 def _takes_classes(node: Node, value: Value) -> bool:
-    return isinstance(node.layer, SoftmaxWithLoss | Accuracy) and _is_only_target(node, value)
+    is_known = isinstance(node.layer, SoftmaxWithLoss) or type(node.layer) is Accuracy
+    return is_known and _is_only_target(node, value)
 
 
 def _takes_numbers(node: Node, value: Value) -> bool:

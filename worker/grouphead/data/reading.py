@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from grouphead.data.batches import Shards, Turn
 from grouphead.data.randomness import Indices, SampleKey
-from grouphead.data.sources.base import RawSamples
+from grouphead.data.sources.base import RawSamples, Source
 from grouphead.data.threads import DaemonThreads
 from grouphead.host import limits
 from grouphead.spec.job import CORES_VARIABLE
@@ -200,7 +200,7 @@ def _loader_count(shards: Shards, for_gpu: bool, places: int) -> int:
 def _useful_threads(shards: Shards, for_gpu: bool) -> int:
     source = shards.source
     is_much_to_send = for_gpu and shards.size * _sample_size(shards) > _LARGE_SHARD
-    if source.is_in_memory and not (source.preprocessor.resizes or is_much_to_send):
+    if source.is_in_memory and not (_works_on_each(source) or is_much_to_send):
         return 0
     return (
         min(worker_cores(), _MOST_THREADS) if source.reads_in_parallel and _is_slow(shards) else 1
@@ -209,7 +209,12 @@ def _useful_threads(shards: Shards, for_gpu: bool) -> int:
 
 def _is_slow(shards: Shards) -> bool:
     source = shards.source
-    return source.decodes or source.preprocessor.resizes or _sample_size(shards) > _LARGE_SAMPLE
+    return source.decodes or _works_on_each(source) or _sample_size(shards) > _LARGE_SAMPLE
+
+
+def _works_on_each(source: Source) -> bool:
+    """Whether its images are handed to a library one by one."""
+    return source.preprocessor.resizes or bool(source.preprocessor.changes)
 
 
 def _sample_size(shards: Shards) -> int:

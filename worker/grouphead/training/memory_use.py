@@ -7,6 +7,7 @@ from grouphead.compiler.batch_means import counted_values, follow_samples
 from grouphead.compiler.program import all_ops
 from grouphead.errors import InputError
 from grouphead.runtime.input.prefetcher import decoding_bytes
+from grouphead.runtime.input.sources import MixedData
 from grouphead.runtime.segment import Arena
 from grouphead.training.passes import plan_counting
 from grouphead.training.replica import Replica
@@ -40,6 +41,8 @@ def memory_use(replica: Replica) -> dict[str, int]:
         for net in replica.nets.values()
         for value in net.slots
     )
+    fed = [part.data for net in replica.nets.values() for part in net.sources]
+    blobs += sum(data.arriving_values for data in fed if isinstance(data, MixedData))
     elements = {
         "parameters": replica.flat.data.size + constants,
         "gradients": replica.flat.diff.size,
@@ -51,8 +54,7 @@ def memory_use(replica: Replica) -> dict[str, int]:
     has_several_shards = replica.job.num_shards > replica.job.resources.workers
     if has_several_shards and (kept := _counting_bytes(replica)):
         use["counting"] = kept
-    sources = (part.data.shards for net in replica.nets.values() for part in net.sources)
-    if decoding := sum(decoding_bytes(shards, replica.backend) for shards in sources):
+    if decoding := sum(decoding_bytes(data.reading, replica.backend) for data in fed):
         use["decoding"] = decoding
     return use | {"workspace": workspace} if workspace else use
 

@@ -3,6 +3,7 @@
 Opening them needs no device, and runs no user code unless the job's data is a Python source.
 """
 
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,6 +40,11 @@ class NetData:
         source, size = self.shards.source, self.shards.size
         return {value: (size, *source.shapes[blob]) for value, blob in self.blobs.items()}
 
+    @property
+    def reading(self) -> Shards:
+        """What is read to make the shards."""
+        return self.shards
+
 
 class BoxData(NetData):
     """The boxes of all a shard's samples are one table, which has a new length in each pass."""
@@ -59,11 +65,15 @@ class MixedData(NetData):
 
     @property
     def reading(self) -> Shards:
-        """What is read to make a shard."""
         shards = self.shards
         assert isinstance(shards, Epochs)
         with_partner = WithPartner(shards.source, shards.seed, shards.size + 1, shards)
         return with_partner if self.mixes else shards
+
+    @property
+    def arriving_values(self) -> int:
+        """How many the device holds of a shard before it is mixed."""
+        return sum(map(math.prod, NetData(self.reading, self.blobs).shapes.values()))
 
     @property
     def shapes(self) -> dict[Value, Shape]:
