@@ -216,3 +216,30 @@ def test_a_restart_keeps_a_jobs_age_and_a_resume_does_not():
     resumed = lifecycle.stamped(cancelled, lifecycle.resumed(cancelled, "ann"), 5)
     assert (restarted.entry_time, restarted.queue_time, resumed.entry_time) == (1, 3, 5)
     assert [event.time for event in resumed.events] == [2, 3, 3, 4, 5]
+
+
+def limited(seconds):
+    queued = Job("id", "", "ann", Demand(("cpu",), (1,)), JobOptions(restarts=9, time_limit=seconds))
+    return lifecycle.stamped(None, queued, 0)
+
+
+def at(now, job, event, *details):
+    return lifecycle.stamped(job, event(job, *details), now)
+
+
+def test_a_time_limit_counts_all_attempts_and_no_waiting():
+    job = at(10, limited(100), lifecycle.placed, [DeviceSlot("a", 0, "cpu")])
+    job = at(70, job, lifecycle.host_lost, "a")
+    job = at(1000, job, lifecycle.placed, [DeviceSlot("a", 0, "cpu")])
+    assert [lifecycle.is_overdue(job, now) for now in (1039, 1040)] == [False, True]
+    job = lifecycle.timed_out(lifecycle.displaced(job, "for another"))
+    assert not lifecycle.is_overdue(job, 1041)
+    status = at(1045, job, lifecycle.released, "a").status()
+    assert (status.state, status.timed_out, status.run_seconds) == ("cancelled", True, 105)
+
+
+def test_the_time_for_which_the_whole_cluster_was_down_is_not_charged():
+    job = at(10, limited(100), lifecycle.placed, [DeviceSlot("a", 0, "cpu")])
+    job = at(40, job, lifecycle.checkpointed, CheckpointRecord(5, 1, File("path", 1, "digest")), 3)
+    job = at(99_999, job, lifecycle.host_lost, "a", True)
+    assert (job.state, job.run_seconds) == ("queued", 30)

@@ -1,0 +1,51 @@
+"""Preemption and time limits on real workers, and the commands that go with them."""
+
+import json
+
+import pytest
+
+import grouphead
+from tests.service.cluster import kill
+
+pytestmark = pytest.mark.slow
+
+
+def history(status):
+    return "\n".join(event.text for event in status.events)
+
+
+def test_a_preempted_job_ends_at_the_bits_of_an_unbroken_run(cluster, held, unbroken):
+    flags = "--cpu-workers", "2", "--preempt", "--restarts", "0"
+    cluster.serve(*flags)
+    job = held.submit_and_hold(cluster, "resources.workers=2", "tags=[007, 1e-3]").id
+    urgent = held.submit(cluster)
+    waiting = cluster.run("status", urgent).stdout
+    assert "queue       place 1\nwaiting     it needs 1 CPU worker(s), with 0 of 2 free" in waiting
+    assert cluster.run("priority", urgent[:8], "5").returncode == 0
+    cluster.reach(job, lambda job: "higher priority" in history(job))
+    held.release()
+    assert cluster.weights(job) == unbroken(2)
+    first, second = map(cluster.client.status, (urgent, job))
+    assert first.end_time < second.end_time
+    assert (first.state, second.attempt) == ("succeeded", 2)
+    assert "attempt 2 began at step 4" in history(second)
+    header, row = cluster.run("list", "--tag", "007", "--where", "loss<9").stdout.splitlines()
+    assert header.split()[-2:] == ["test:loss", "TAGS"]
+    assert row.split()[-2:] == [f"{second.progress.test['loss']:.4f}", "007,1e-3"]
+
+
+def test_users_and_several_cancellations(cluster, tiny):
+    cluster.serve("--no-agent")
+    done = cluster.run("user", "set", "ann", "--max-disk", "1.5G", "--max-priority", "-3")
+    assert 'no token has the name "ann"' in done.stderr
+    kill(cluster.coordinator)
+    cluster.serve("--no-agent")
+    row = cluster.run("user", "list").stdout.splitlines()[-1]
+    assert row.split() == ["ann", "1", "0", "0", "0", "0B/1.5G", "-3", "0s", "0s"]
+    ann = json.loads(cluster.run("user", "set", "ann", "--max-disk", "none", "--json").stdout)
+    assert (ann["max_disk"], ann["max_priority"]) == (None, -3)
+    spec = grouphead.load_job(tiny.folder / "job.yaml")
+    a, b = (cluster.client.submit(spec, check=False).id for _ in "ab")
+    done = cluster.run("cancel", a, "nothing", b, "--json")
+    assert (done.returncode, 'no job "nothing"' in done.stderr) == (5, True)
+    assert [(job["id"], job["state"]) for job in json.loads(done.stdout)] == [(a, "cancelled"), (b, "cancelled")]
