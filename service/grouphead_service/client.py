@@ -165,6 +165,10 @@ class Client:
 
         spec = job if isinstance(job, JobSpec) else grouphead.load_job(job, live_code=True)
         spec = plan_run(spec).job if check else spec
+        if spec.normalize_over == "shard" and spec.shard_size:
+            # It goes without saying, and hosts of the first release do not know the key.
+            said = spec.model_fields_set - {"normalize_over"}
+            spec = JobSpec.model_construct(**{key: getattr(spec, key) for key in said})
         inputs = gather(spec, include)
         request = _message(
             jobs_pb2.SubmitJobRequest,

@@ -7,10 +7,18 @@ def test_lengths_of_time():
     spellings = ["1h30m", " 1H 30 min ", "90m", "1.5h", "1.5 hours", "01:30:00", "0-1:30:00", 5400]
     assert [*map(parse_duration, spellings)] == [5400] * len(spellings)
     assert parse_duration("2-00:00:01") == parse_duration("2d1s") == 172801
-    assert [*map(format_duration, (0, 0.25, 59.7, 5400, 172801))] == ["0s", "0.25s", "1m", "1h30m", "2d1s"]
+    assert [*map(format_duration, (0, 0.25, 59.7, 5400, 172801))] == [
+        "0s",
+        "0.25s",
+        "1m",
+        "1h30m",
+        "2d1s",
+    ]
 
 
-@pytest.mark.parametrize("text", ["", 0, "-1h", "1:30", "1h30", "4x", "h", "5ms", True, "inf", "9999d"])
+@pytest.mark.parametrize(
+    "text", ["", 0, "-1h", "1:30", "1h30", "4x", "h", "5ms", True, "inf", "9999d"]
+)
 def test_what_is_no_length_of_time_or_could_be_two_is_refused(text):
     with pytest.raises(ValueError, match="not a length of time"):
         parse_duration(text)

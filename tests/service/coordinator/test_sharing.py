@@ -53,7 +53,10 @@ def test_turns_and_limits_outlast_a_restart(server):
     assert ann.limits == UserLimits(2, 1, 3, 2**30)
     assert ann.device_seconds == {"cpu": pytest.approx(spent, rel=0.01), "cuda": 0}
     assert spent > 0
-    assert [(each.running, each.queued, each.devices) for each in (ann, bob)] == [(0, 1, 0), (1, 0, 1)]
+    assert [(each.running, each.queued, each.devices) for each in (ann, bob)] == [
+        (0, 1, 0),
+        (1, 0, 1),
+    ]
     assert bob.device_seconds["cpu"] > 0
     lifted = server.client.set_user("ann", max_devices="none", max_priority=0)
     assert lifted.limits == UserLimits(2, None, 0, 2**30)
@@ -73,7 +76,9 @@ def test_a_priority_preempts_across_a_restart_and_costs_no_restart(staging):
     assert host.progress(step=4)
     checkpoint_and_stop(host, 4)
     succeed(host, urgent)
-    assert [file.path for file in host.claim(long, 2).checkpoints] == ["checkpoints/step-000004.safetensors"]
+    assert [file.path for file in host.claim(long, 2).checkpoints] == [
+        "checkpoints/step-000004.safetensors"
+    ]
 
 
 def test_time_alone_brings_a_preemption_for_a_share(staging):
@@ -185,7 +190,10 @@ def test_jobs_are_found_by_tags_and_by_results_even_while_they_run(server):
     def found(**filters):
         """As a client of any kind gets them, without the filter in ours."""
         request = jobs_pb2.ListJobsRequest(**filters)
-        return [job.id for job in server.jobs.ListJobs(request, SECONDS, bearer(server.tokens["bob"])).jobs]
+        return [
+            job.id
+            for job in server.jobs.ListJobs(request, SECONDS, bearer(server.tokens["bob"])).jobs
+        ]
 
     good, bad, diverged, live = submit("a", "b", "a"), submit("a"), submit(), submit("b")
     for job, value in (good, 0.9), (bad, 0.5), (diverged, math.nan):
@@ -193,7 +201,11 @@ def test_jobs_are_found_by_tags_and_by_results_even_while_they_run(server):
     host.claim(live)
     host.train(test=[{"name": "top 1", "value": 0.95}])
     assert server.client.status(good).tags == ("a", "b")
-    assert (found(tags=["a"]), found(tags=["a", "b"]), found(tags=["'"])) == ([bad, good], [good], [])
+    assert (found(tags=["a"]), found(tags=["a", "b"]), found(tags=["'"])) == (
+        [bad, good],
+        [good],
+        [],
+    )
     assert found(where=["top 1 >= 0.9"]) == [live, good]
     assert found(where=["top 1>0.5", "top 1<0.95"]) == [good]
     assert found(where=["top 1<=1"], tags=["b"]) == [live, good]

@@ -219,7 +219,9 @@ def test_a_restart_keeps_a_jobs_age_and_a_resume_does_not():
 
 
 def limited(seconds):
-    queued = Job("id", "", "ann", Demand(("cpu",), (1,)), JobOptions(restarts=9, time_limit=seconds))
+    queued = Job(
+        "id", "", "ann", Demand(("cpu",), (1,)), JobOptions(restarts=9, time_limit=seconds)
+    )
     return lifecycle.stamped(None, queued, 0)
 
 

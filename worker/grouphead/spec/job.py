@@ -1,7 +1,7 @@
 """A job: all that decides a training run's result, and the resources that it asks for."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 
@@ -186,11 +186,10 @@ class JobSpec(Placed):
             )
 
     def to_wire(self) -> str:
-        """`tags` and `time_limit` are left out if unset, since older hosts would refuse them."""
-        unset: dict[str, Any] = {"tags": True} if self.tags is None else {}
-        if self.resources.time_limit is None:
-            unset["resources"] = {"time_limit"}
-        return self.model_dump_json(exclude=unset)
+        """Keys that nobody set are left out, so that a release which lacks them reads the rest."""
+        # A net's readers set all of its keys, whether or not its file has them.
+        usual = {key for key, value in self.net if value == NetSpec.model_fields[key].default}
+        return self.model_dump_json(exclude_unset=True, exclude={"net": usual})
 
     @classmethod
     def from_wire(cls, text: str) -> Self:
