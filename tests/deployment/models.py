@@ -29,7 +29,7 @@ def declared(layers, **shapes):
 
 def random_weights(layers):
     net, rng = grouphead.Net(layers, device="reference"), np.random.default_rng(0)
-    low = {layer.name: 0.5 if layer.type == "BatchNorm" else -0.5 for layer in net.layers}
+    low = {layer.name: 0.5 if "BatchNorm" in layer.type else -0.5 for layer in net.layers}
     return {
         name: [np.float32(rng.uniform(low[name], low[name] + 1, blob.shape)) for blob in blobs]
         for name, blobs in net.params.items()

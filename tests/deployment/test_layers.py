@@ -48,6 +48,7 @@ CASES = [
     case("Power", _IMAGE, scale=0, shift=2, power=2),
     case("BatchNorm", _IMAGE, use_global_stats=False),
     case("BatchNorm", (4,)),
+    case("BatchNormalization", _IMAGE),
     case("Constant", shape=[2, 2], values=[1, 2, 3, 4]),
     case("Constant", _IMAGE, values=1.5),
 ]

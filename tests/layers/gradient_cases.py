@@ -80,6 +80,8 @@ def classifier_cases():
         case("Bias", image, (5, 6), axis=-2),
         case("BatchNorm", image),
         case("BatchNorm", rows, eps=0.1),
+        case("BatchNormalization", image),
+        case("BatchNormalization", rows, phase="test"),
         case("BatchNorm", image, use_global_stats=True, parameters=statistics),
         case("BatchNorm", rows, phase="test", parameters=statistics),
         case("Softmax", rows),

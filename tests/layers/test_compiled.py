@@ -91,7 +91,7 @@ def test_nothing_is_read_before_it_is_written(case):
         bottom=list(map(memory.holding, case.arrays())),
         top=[Tensor.new("top", shape) for shape in tops],
         param=ones(owned),
-        statistics=ones(owned),
+        statistics=ones(p.shape for p in it.parameters(shapes) if p.is_statistic),
         random_key=RANDOM_KEY,
         random_stream=0,
         state=ones([it.state_shape(shapes)])[0] if it.carries_state() else None,

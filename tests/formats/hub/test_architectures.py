@@ -53,7 +53,6 @@ def check_training(folder, name, device):
         param.name: blob
         for layer in model.net.layers
         for param, blob in zip(layer.param, net.params.get(layer.name, ()), strict=True)
-        if param.name
     }
     for step, expected in enumerate(case["losses"]):
         data, label = models.batch_for(case["sample"], case["classes"], step)

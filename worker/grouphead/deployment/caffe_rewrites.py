@@ -178,7 +178,7 @@ def _dropout(layer: CaffeLayer) -> Layers:
         yield from _chain(layer, _line(1 - own.dropout_ratio))
 
 
-def _fork_batch_norm(layer: CaffeLayer) -> Layers:
+def _scaled_batch_norm(layer: CaffeLayer) -> Layers:
     if layer.top[1:]:
         yield replace(layer, type="BN")
         return
@@ -258,7 +258,8 @@ def _detection_output(layer: CaffeLayer) -> Layers:
 
 REWRITES: Mapping[str, Callable[[CaffeLayer], Layers]] = {
     **dict.fromkeys(("Convolution", "ConvolutionDepthwise", "Deconvolution"), _convolution),
-    **dict.fromkeys(("NVCaffeBatchNorm", "PSPNetBN", "SegNetBN"), _fork_batch_norm),
+    **dict.fromkeys(("NVCaffeBatchNorm", "PSPNetBN", "SegNetBN"), _scaled_batch_norm),
+    "BatchNormalization": _scaled_batch_norm,
     "Axpy": _axpy,
     "Bias": _affine,
     "Clip": _clip,

@@ -1,4 +1,4 @@
-"""Writes a model for another framework. What both formats need is settled here."""
+"""Writes a model for another framework. What all formats need is settled here."""
 
 import logging
 import shlex
@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from grouphead.deployment.caffe_export import caffe_files
+from grouphead.deployment.hub_export import hub_files, original_part, writer_of
 from grouphead.deployment.inputs import ModelInput
 from grouphead.deployment.models import (
     FrozenNet,
@@ -23,7 +24,6 @@ from grouphead.deployment.models import (
 )
 from grouphead.deployment.onnx.model import onnx_file
 from grouphead.errors import InputError
-from grouphead.formats.atomic import publish
 from grouphead.ir.shapes import Shape, describe
 from grouphead.layers.registry import create_layer
 from grouphead.spec.files import StrPath, expand_path
@@ -52,21 +52,32 @@ def export(
     stage: str | Sequence[str] = (),
     level: int | None = None,
 ) -> Exported:
-    """Writes the net that `predict` would run, `to` "caffe" or "onnx".
+    """Writes the net that `predict` would run, `to` "caffe", "onnx" or "hub".
 
     The transform's mean and scale become its first layer. Resizing and cropping are left out.
+    For "hub", the whole transform goes into the model's JSON files instead.
     """
-    if to not in ("caffe", "onnx"):
-        raise InputError(f'cannot export to "{to}"; use "caffe" or "onnx"')
+    if to not in ("caffe", "onnx", "hub"):
+        raise InputError(f'cannot export to "{to}"; use "caffe", "onnx" or "hub"')
+    if to == "hub" and blobs:
+        raise InputError("the hub's layout holds a whole model; remove --blobs, or use --to onnx")
     opened = open_model(model, weights, blobs, shape, transform, stage, level)
-    _refuse_dynamic(opened.net, takes_traced=to == "onnx")
-    paths = (_caffe_paths if to == "caffe" else _onnx_paths)(expand_path(out))
-    frozen = _frozen(opened)
-    contents, faults = caffe_files(frozen) if to == "caffe" else ([onnx_file(frozen)], [])
+    faults: Sequence[str] = []
+    if to == "hub":
+        opened = original_part(opened)
+        frozen = _frozen(opened, with_transform=False)
+        writers = hub_files(opened, frozen, expand_path(out))
+    else:
+        _refuse_dynamic(opened.net, takes_traced=to == "onnx")
+        frozen = _frozen(opened, with_transform=True)
+        contents, faults = caffe_files(frozen) if to == "caffe" else ([onnx_file(frozen)], [])
+        names = (_caffe_paths if to == "caffe" else _onnx_paths)(expand_path(out))
+        writers = dict(zip(names, map(writer_of, contents), strict=True))
+    paths = tuple(writers)
     opened.prepare_to_write(paths)
-    for path, content in zip(paths, contents, strict=True):
+    for path, write in writers.items():
         try:
-            publish(path, content)
+            write(path)
         except OSError as error:
             raise unwritable(path, error) from None
     for note in (*frozen.notes, *faults):
@@ -103,14 +114,15 @@ def _refuse_dynamic(net: NetSpec, takes_traced: bool) -> None:
     refuse_layers(causes, "an exported model")
 
 
-def _frozen(model: Model) -> FrozenNet:
+def _frozen(model: Model, with_transform: bool) -> FrozenNet:
     shapes: dict[str, Shape] = {}
     notes: list[str] = []
     for name, stored in _sample_shapes(model).items():
         feed = model.feeds[name]
         shapes[name] = (feed.batch, *feed.preprocessor(stored).shapes["data"])
-        notes += _preparation(name, feed, stored, shapes[name][1:])
-        model = _with_normalization(model, name, feed, stored)
+        if with_transform:
+            notes += _preparation(name, feed, stored, shapes[name][1:])
+            model = _with_normalization(model, name, feed, stored)
     return freeze(model, shapes, notes)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from numpy.typing import NDArray
 from pydantic import Field, field_validator
@@ -22,7 +22,7 @@ from grouphead.layers.base import (
     around_axis,
     require_image,
 )
-from grouphead.layers.fillers import ZEROS
+from grouphead.layers.fillers import ONES, ZEROS
 from grouphead.layers.registry import register
 from grouphead.spec.base import PositiveCount, Upper
 from grouphead.spec.net import Phase
@@ -61,7 +61,7 @@ class BatchNorm(LayerType):
 
     def forward(self, io: Operands) -> Ops:
         x, y = _image(io.bottom[0]), _image(io.top[0])
-        mean, variance = self._moments(io)
+        mean, variance = _moments(io)
         if self._is_frozen(io.phase):
             passes = io.param[2]
             for moment, total in zip((mean, variance), io.param, strict=False):
@@ -80,7 +80,7 @@ class BatchNorm(LayerType):
         if not io.bottom_diff[0]:
             return
         x, dy, dx = _image(io.bottom[0]), _image(io.top_diff[0]), _image(io.bottom_diff[0])
-        mean, variance = self._moments(io)
+        mean, variance = _moments(io)
         if self._is_frozen(io.phase):
             yield ops.Map(dx, dy / self._deviation(variance, x))
         else:
@@ -92,9 +92,68 @@ class BatchNorm(LayerType):
     def _deviation(self, variance: Tensor, image: Tensor) -> Expr:
         return sqrt(variance.per_channel(image) + self.eps)
 
-    @staticmethod
-    def _moments(io: Operands) -> tuple[Tensor, Tensor]:
-        return io.scratch("mean", io.param[0].shape), io.scratch("variance", io.param[0].shape)
+
+class Plain(NamedTuple):
+    """What a layer comes to, for export. With no `moments`, it takes the batch's own."""
+
+    scale: NDArray[Any]
+    shift: NDArray[Any]
+    moments: Sequence[NDArray[Any]]
+    eps: float
+
+
+class ScaledBatchNorm(LayerType):
+    def plain(self, weights: Sequence[NDArray[Any]], phase: Phase) -> Plain:
+        raise NotImplementedError
+
+
+@register
+class BatchNormalization(ScaledBatchNorm):
+    """PyTorch's BatchNorm: a weight, a bias, and moving averages of the mean and the variance.
+
+    Each training pass moves the averages `momentum` of the way to its own mean and unbiased
+    variance. They normalise in the test phase, or as `use_global_stats` says.
+    """
+
+    use_global_stats: bool | None = None
+    momentum: Annotated[float, Field(ge=0, le=1)] = 0.1
+    eps: Annotated[float, Field(ge=0)] = 1e-5
+
+    def parameters(self, bottoms: Sequence[Shape]) -> Sequence[DeclaredParameter]:
+        shape = _with_channels(bottoms[0])[1:2]
+        averages = (DeclaredParameter(shape, each, is_statistic=True) for each in (ZEROS, ONES))
+        return [DeclaredParameter(shape, ONES), DeclaredParameter(shape, ZEROS), *averages]
+
+    def retention(self, phase: Phase) -> float:
+        return 1 - self.momentum if self.mixes_samples(phase) else 1
+
+    def mixes_samples(self, phase: Phase) -> bool:
+        return phase == Phase.TRAIN if self.use_global_stats is None else not self.use_global_stats
+
+    def plain(self, weights: Sequence[NDArray[Any]], phase: Phase) -> Plain:
+        weight, bias, *averages = weights
+        return Plain(weight, bias, () if self.mixes_samples(phase) else averages, self.eps)
+
+    def forward(self, io: Operands) -> Ops:
+        x, y = _image(io.bottom[0]), _image(io.top[0])
+        weight, bias, *averages = (each.per_channel(x) for each in io.param)
+        if not self.mixes_samples(io.phase):
+            yield ops.Map(y, (x - averages[0]) / sqrt(averages[1] + self.eps) * weight + bias)
+            return
+        normalized = io.scratch("normalized", x.shape)
+        mean, variance = _moments(io)
+        yield ops.Normalize(x, normalized, mean, variance, self.eps)
+        count = x.size // max(mean.size, 1)
+        unbiased = variance * (count / (count - 1) if count > 1 else 1)
+        # A pass with no rows has no statistics, and leaves the averages as they were.
+        terms: Sequence[Expr] = (mean, unbiased) if count else io.param[2:]
+        for total, term in zip(io.statistics, terms, strict=True):
+            yield ops.Map(total, total * (1 - self.momentum) + term * self.momentum)
+        yield ops.Map(y, normalized * weight + bias)
+
+
+def _moments(io: Operands) -> tuple[Tensor, Tensor]:
+    return io.scratch("mean", io.param[0].shape), io.scratch("variance", io.param[0].shape)
 
 
 def _with_channels(shape: Shape) -> Shape:

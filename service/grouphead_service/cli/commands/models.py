@@ -122,13 +122,13 @@ def _progress() -> Iterator[Callable[[int, int], None]]:
 def add_export_arguments(parser: ArgumentParser) -> None:
     add_model_arguments(parser)
     add = parser.add_argument
-    add("--to", type=str.lower, choices=("caffe", "onnx"), required=True, help="the format")
+    add("--to", type=str.lower, choices=("caffe", "onnx", "hub"), required=True, help="the format")
     add(
         "--out",
         type=Path,
         required=True,
         metavar="PATH",
-        help="the ONNX file; for Caffe a folder, or the name of either of its two files",
+        help="the ONNX file, or a folder; for Caffe also the name of either of its two files",
     )
 
 
@@ -143,7 +143,9 @@ def execute_export(arguments: Namespace) -> ExitCode:
     else:
         lines = _shape_lines(done.inputs, "input ")
         lines += _shape_lines(done.outputs, "output ")
-        output.print_result("\n".join([f"Wrote {' and '.join(files)}", *lines]))
+        output.print_result(
+            "\n".join([f"Wrote {(', ' if files[2:] else ' and ').join(files)}", *lines])
+        )
     return ExitCode.SUCCESS
 
 

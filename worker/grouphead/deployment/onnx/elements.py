@@ -22,9 +22,8 @@ from grouphead.ir.expressions import Constant, Function, leaves
 from grouphead.ir.tensors import Tensor
 from grouphead.layers.activations import Pointwise
 from grouphead.layers.arithmetic import Arithmetic, Eltwise
-from grouphead.layers.forks.batch_norm import ScaledBatchNorm
 from grouphead.layers.lookup import Constant as ConstantLayer
-from grouphead.layers.normalization import MVN, BatchNorm
+from grouphead.layers.normalization import MVN, BatchNorm, ScaledBatchNorm
 from grouphead.layers.row_normalization import GroupNorm
 from grouphead.spec.net import Phase
 
@@ -94,7 +93,7 @@ def _batch_norm(layer: BatchNorm, b: Builder) -> str:
     return b("BatchNormalization", b.x, ones, zeros, mean, variance, epsilon=float(layer.eps))
 
 
-def _fork_batch_norm(layer: ScaledBatchNorm, b: Builder) -> list[str]:
+def _scaled_batch_norm(layer: ScaledBatchNorm, b: Builder) -> list[str]:
     plain = layer.plain(b.weights, b.phase)
     if plain.moments:
         y = b(
@@ -182,7 +181,8 @@ CONVERTERS: Mapping[str, Converter] = {
     "Arithmetic": _arithmetic,
     "BNLL": lambda _, b: b("Softplus", b.x),
     "BatchNorm": _batch_norm,
-    **dict.fromkeys(("NVCaffeBatchNorm", "PSPNetBN", "SegNetBN"), _fork_batch_norm),
+    **dict.fromkeys(("NVCaffeBatchNorm", "PSPNetBN", "SegNetBN"), _scaled_batch_norm),
+    "BatchNormalization": _scaled_batch_norm,
     "Bias": lambda layer, b: _affine(layer, b, "Add"),
     "Clip": lambda layer, b: b("Clip", b.x, layer.min, layer.max),
     "Constant": _constant,

@@ -10,7 +10,6 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from grouphead.formats.hub.repository import CONFIG, Repository
@@ -113,9 +112,7 @@ class Builder:
         )
         # A shared parameter is stored once, and a new head's not at all.
         if any(key in self.tensors and key not in self._used for key in keys):
-            # The one with no key is a BatchNorm's divisor, which leaves its averages as they are.
-            one = np.ones(1, np.float32)
-            self._weights[name] = [self.tensors[key] if key else one for key in keys]
+            self._weights[name] = [self.tensors[key] for key in keys]
         self._used.update(keys)
         return name
 
@@ -157,11 +154,10 @@ class Builder:
         return self.add(name, "InnerProduct", x, keys, **options)
 
     def batch_norm(self, name: str, x: str, eps: float = 1e-5, momentum: float = 0.1) -> str:
-        parts = ("running_mean", "running_var", "weight", "bias")
+        parts = ("weight", "bias", "running_mean", "running_var")
         keys = [self._vector(f"{name}.{part}") for part in parts]
         self._used.add(f"{name}.num_batches_tracked")
-        options = {"scale_bias": True, "eps": eps, "moving_average_fraction": 1 - momentum}
-        return self.add(name, "BatchNorm", x, [*keys[:2], "", *keys[2:]], **options)
+        return self.add(name, "BatchNormalization", x, keys, eps=eps, momentum=momentum)
 
     def layer_norm(self, name: str, x: str, eps: float, axis: int = -1) -> str:
         keys = [self._vector(f"{name}.{part}") for part in ("weight", "bias")]

@@ -18,6 +18,8 @@ Epsilon = Annotated[float, Field(ge=0)]
 _Share = Annotated[float, Field(ge=0.1, le=2)]
 _Deviation = Annotated[float, Field(ge=1e-6)]
 _IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+_USUAL_PROCESSORS = {"resnet": "ConvNext", "convnext": "ConvNext", "vit": "ViT", "deit": "DeiT"}
+_USUAL_PROCESSORS |= {"efficientnet": "EfficientNet"}
 _USUAL_SIDES = {
     "ConvNext": (384, 384),
     "ViT": (224, 224),
@@ -127,7 +129,7 @@ class _Sides(Config):
     width: Size | None = None
 
 
-class _Processor(Config):
+class ImageProcessor(Config):
     """transformers' image processors. What the file leaves out depends on their class."""
 
     image_processor_type: str | None = None
@@ -146,42 +148,46 @@ class _Processor(Config):
     image_mean: tuple[float, ...] | float = 0.5
     image_std: tuple[_Deviation, ...] | _Deviation = 0.5
 
+    def transform(self, repository: Repository) -> Transform:
+        model_type = repository.read_json(CONFIG).get("model_type")
+        usual = _USUAL_PROCESSORS.get(str(model_type), "")
+        kind = self.image_processor_type or self.feature_extractor_type or usual
+        usual_sides = next((v for start, v in _USUAL_SIDES.items() if kind.startswith(start)), None)
+        if usual_sides is None:
+            raise repository.unsupported(f'Grouphead does not know the image processor "{kind}"')
+        resize = _sides(self.size, usual_sides[0])
+        if kind.startswith("ConvNext"):
+            crop, crops = [resize[0]] * 2, False
+            resize = [int(crop[0] / (self.crop_pct or 0.875))] if crop[0] < 384 else crop
+        else:
+            crops = kind.startswith("DeiT") if self.do_center_crop is None else self.do_center_crop
+            crop = _sides(self.crop_size, usual_sides[1]) if crops else resize
+        if crops and crop[0] != crop[1]:
+            raise repository.unsupported(f"the crop in {PREPROCESSOR} is not square")
+        resample = (2 if kind.startswith("ViT") else 3) if self.resample is None else self.resample
+        if resample == 0:
+            logging.getLogger("grouphead").warning(
+                f'model "{repository.source}" resizes by the nearest pixel, for which Grouphead '
+                "has only the bilinear filter; its scores for an image will differ a little"
+            )
+        mean, std = (np.atleast_1d(each) for each in (self.image_mean, self.image_std))
+        # EfficientNet's divides by the deviation once more.
+        top = std if kind.startswith("EfficientNet") and self.include_top else 1
+        return _transform(
+            resize if self.do_resize else [],
+            crop[0] if crop[0] == crop[1] and (self.do_resize or crops) else 0,
+            "bicubic" if resample == 3 else "bilinear",
+            self.rescale_factor if self.do_rescale else 1,
+            mean if self.do_normalize else [0],
+            (std if self.do_normalize else np.ones(1)) * top,
+        )
 
-def processor_transform(repository: Repository, usual: str) -> Transform | None:
-    """What preprocessor_config.json does to an image. `usual` is the model's own processor."""
+
+def processor_transform(repository: Repository) -> Transform | None:
+    """What preprocessor_config.json does to an image, if there is one."""
     if not (repository.folder / PREPROCESSOR).exists():
         return None
-    config = _Processor.read(repository, PREPROCESSOR)
-    kind = config.image_processor_type or config.feature_extractor_type or usual
-    usual_sides = next((v for start, v in _USUAL_SIDES.items() if kind.startswith(start)), None)
-    if usual_sides is None:
-        raise repository.unsupported(f'Grouphead does not know the image processor "{kind}"')
-    resize = _sides(config.size, usual_sides[0])
-    if kind.startswith("ConvNext"):
-        crop, crops = [resize[0]] * 2, False
-        resize = [int(crop[0] / (config.crop_pct or 0.875))] if crop[0] < 384 else crop
-    else:
-        crops = kind.startswith("DeiT") if config.do_center_crop is None else config.do_center_crop
-        crop = _sides(config.crop_size, usual_sides[1]) if crops else resize
-    if crops and crop[0] != crop[1]:
-        raise repository.unsupported(f"the crop in {PREPROCESSOR} is not square")
-    resample = (2 if kind.startswith("ViT") else 3) if config.resample is None else config.resample
-    if resample == 0:
-        logging.getLogger("grouphead").warning(
-            f'model "{repository.source}" resizes by the nearest pixel, for which Grouphead has '
-            "only the bilinear filter; its scores for an image will differ a little"
-        )
-    mean, std = (np.atleast_1d(each) for each in (config.image_mean, config.image_std))
-    # EfficientNet's divides by the deviation once more.
-    top = std if kind.startswith("EfficientNet") and config.include_top else 1
-    return _transform(
-        resize if config.do_resize else [],
-        crop[0] if crop[0] == crop[1] and (config.do_resize or crops) else 0,
-        "bicubic" if resample == 3 else "bilinear",
-        config.rescale_factor if config.do_rescale else 1,
-        mean if config.do_normalize else [0],
-        (std if config.do_normalize else np.ones(1)) * top,
-    )
+    return ImageProcessor.read(repository, PREPROCESSOR).transform(repository)
 
 
 def _sides(size: int | _Sides | None, default: int) -> list[int]:

@@ -81,7 +81,7 @@ class _Config(TransformersConfig):
 
 def transformers_convnext(net: Builder) -> Pretrained:
     config = _Config.read(net.repository)
-    transform = processor_transform(net.repository, "ConvNext")
+    transform = processor_transform(net.repository)
     net.add_prefix("convnext.")
     # Only the last normalisation heeds `layer_norm_eps`.
     eps = 1e-6

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from grouphead.formats.hub.builder import Builder
 from grouphead.formats.hub.configs import (
+    Epsilon,
     Rate,
     Size,
     TimmArguments,
@@ -17,9 +18,6 @@ from grouphead.formats.hub.configs import (
     processor_transform,
 )
 from grouphead.formats.pretrained_model import Pretrained
-
-_Eps = Annotated[float, Field(ge=1e-5)]
-"""A BatchNorm that scales takes no smaller one, as in cuDNN."""
 
 _Momentum = Annotated[float, Field(ge=0, le=1)]
 
@@ -51,7 +49,7 @@ TIMM_NAMES = f"(tf_)?({'|'.join(_FAMILIES)})"
 
 
 class _TimmArguments(TimmArguments):
-    bn_eps: _Eps | None = None
+    bn_eps: Epsilon | None = None
     bn_momentum: _Momentum = 0.1
     pad_type: Literal["", "same"] | None = None
 
@@ -144,7 +142,7 @@ class _Config(TransformersConfig):
     depthwise_padding: tuple[int, ...] = ()
     hidden_act: str = "swish"
     pooling_type: Literal["mean"] = "mean"
-    batch_norm_eps: _Eps = 1e-3
+    batch_norm_eps: Epsilon = 1e-3
     batch_norm_momentum: _Momentum = 0.99
     dropout_rate: Rate = 0.5
     drop_connect_rate: Rate = 0.2
@@ -155,7 +153,7 @@ class _Config(TransformersConfig):
 
 def transformers_efficientnet(net: Builder) -> Pretrained:
     config = _Config.read(net.repository)
-    transform = processor_transform(net.repository, "EfficientNet")
+    transform = processor_transform(net.repository)
     net.add_prefix("efficientnet.")
     repeats = [math.ceil(config.depth_coefficient * each) for each in config.num_block_repeats]
     blocks = net.numbered("efficientnet.encoder.blocks.", sum(repeats))

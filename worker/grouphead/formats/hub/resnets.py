@@ -91,7 +91,7 @@ class _Config(TransformersConfig):
 
 def transformers_resnet(net: Builder) -> Pretrained:
     config = _Config.read(net.repository)
-    transform = processor_transform(net.repository, "ConvNext")
+    transform = processor_transform(net.repository)
     net.add_prefix("resnet.")
     x = net.input(config.num_channels, *[(transform and transform.crop_size) or 224] * 2)
     x = _unit(net, "resnet.embedder.embedder", x, 2, config.hidden_act)

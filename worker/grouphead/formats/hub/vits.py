@@ -124,7 +124,7 @@ class _Config(TransformersConfig):
 def transformers_vit(net: Builder) -> Pretrained:
     config = _Config.read(net.repository)
     base, size = config.model_type, config.image_size
-    transform = processor_transform(net.repository, "DeiT" if base == "deit" else "ViT")
+    transform = processor_transform(net.repository)
     net.add_prefix(f"{base}.")
     # A classifier of transformers' has no use for these either.
     net.ignore(rf"{base}\.(pooler\.dense\.\w+|embeddings\.mask_token)")

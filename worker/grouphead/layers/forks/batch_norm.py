@@ -1,7 +1,7 @@
 """The forks' batch normalisations, each of which learns its own scale and shift."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,7 @@ from grouphead.layers.base import (
     ShapeError,
 )
 from grouphead.layers.fillers import ONES, ZEROS, Filler
+from grouphead.layers.normalization import Plain, ScaledBatchNorm
 from grouphead.layers.registry import decides, register
 from grouphead.spec.base import Upper
 from grouphead.spec.forks import how_to_set
@@ -29,20 +30,6 @@ _Share = Annotated[float, Field(ge=0, le=1)]
 _Eps = Annotated[float, Field(ge=0)]
 _FIXED = {"lr_mult": 0, "decay_mult": 0}
 _CUDNN_LEAST_EPS = 1e-5
-
-
-class Plain(NamedTuple):
-    """What a layer comes to, for export. With no `moments`, it takes the batch's own."""
-
-    scale: NDArray[Any]
-    shift: NDArray[Any]
-    moments: Sequence[NDArray[Any]]
-    eps: float
-
-
-class ScaledBatchNorm(LayerType):
-    def plain(self, weights: Sequence[NDArray[Any]], phase: Phase) -> Plain:
-        raise NotImplementedError
 
 
 @register
