@@ -12,6 +12,7 @@ from grouphead.spec.job import JobSpec
 from tests.data.files import datum, encoded, open_npz, opened, pixels, take, write_hdf5, write_lmdb
 from tests.data.record_torchvision import CASES, RECORDED, checksum, picture
 from tests.data.test_augment import photo, write_job
+from tests.data.test_image_masks import with_masks
 from tests.data.test_masks import _LOSS, _SCORES, MASKS, blobs_after_a_step, job_with
 from tests.data.test_reading_ahead import loading
 from tests.recorded import arrays
@@ -115,6 +116,19 @@ def test_a_mask_follows_every_move_and_is_filled_with_the_ignored_label(
     image = blobs["data"][:, 0]
     assert 0.05 < (image == 0).mean() < 0.6
     np.testing.assert_array_equal(blobs["label"], np.where(image == 0, ignored, image))
+
+
+@pytest.mark.parametrize(
+    ("ignored", "loaders"), [(255, 0), (None, 0), pytest.param(-1, 1, marks=pytest.mark.slow)]
+)
+def test_mask_files_get_a_fill_that_the_loss_can_take(tmp_path, ignored, loaders):
+    with_masks(tmp_path, *MASKS[:1], photo=encoded(MASKS[0]))
+    source = {"format": "image_mask", "path": "images", "masks": "masks", "loaders": loaders}
+    layers, augment = [_SCORES, _LOSS | {"ignore_label": ignored}], [{"rotation": 60}, "cutmix"]
+    blobs = blobs_after_a_step(job_with(tmp_path, {}, layers, augment=augment, **source))
+    image = blobs["data"][:, 0]
+    assert (image == 0).any()
+    np.testing.assert_array_equal(blobs["label"], np.where(image == 0, ignored or 0, image))
 
 
 def test_a_mask_is_neither_smoothed_nor_recoloured(tmp_path):

@@ -28,8 +28,8 @@ def job(folder, augment, layers=(SCORES, LOSS), data=IMAGES, label=LABELS, **fie
     return write_job(folder, list(layers), {"data": data, "label": label}, **fields)
 
 
-def after_a_step(path, device="cpu"):
-    solver = grouphead.Solver(path, device=device)
+def after_a_step(path):
+    solver = grouphead.Solver(path, device="cpu")
     solver.step(1)
     return {name: blob.data.copy() for name, blob in solver.net.blobs.items()}
 
@@ -38,8 +38,8 @@ def following(values):
     return np.roll(values, -1, axis=0)
 
 
-def test_mixup_blends_each_sample_with_the_next(tmp_path, device):
-    blobs = after_a_step(job(tmp_path, "mixup"), device)
+def test_mixup_blends_each_sample_with_the_next(tmp_path):
+    blobs = after_a_step(job(tmp_path, "mixup"))
     share = blobs[SHARE][0]
     assert 0.02 < share < 0.98
     assert_close(blobs["data"], (1 - share) * FED + share * following(FED))
@@ -104,10 +104,10 @@ def test_the_loss_and_its_gradient_are_pytorchs_for_mixed_targets(tmp_path, case
     assert_close(net.params["scores"][0].diff, wanted[f"gradient, {case}"])
 
 
-def test_ignored_labels_and_accuracy(tmp_path, device):
+def test_ignored_labels_and_accuracy(tmp_path):
     accuracy = layer("hits", "Accuracy", bottom=["scores", "label"], top=["hits", "by class"])
     layers = [SCORES, *(each | {"ignore_label": 0} for each in (LOSS, accuracy))]
-    solver = grouphead.Solver(job(tmp_path, "mixup", layers), device=device)
+    solver = grouphead.Solver(job(tmp_path, "mixup", layers), device="cpu")
     weights, bias = (blob.data.copy() for blob in solver.net.params["scores"])
     solver.step(1)
     blobs = {
@@ -172,6 +172,21 @@ def test_the_size_of_a_shard_does_not_change_the_result(tmp_path):
     whole = trained(1)
     for workers in (2, 6):
         assert_same_weights(trained(workers), whole)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("bfloat16", 3e-2)])
+def test_a_gpu_trains_on_mixed_samples_as_a_cpu_does(tmp_path, cuda_device, precision, tolerance):
+    first = layer("conv", "Convolution", bottom="data", num_output=8, kernel_size=1)
+    layers = [first, WEIGHED[0] | {"bottom": "conv"}, WEIGHED[1]]
+
+    def trained(device, **fields):
+        path = job(tmp_path, EVERYTHING, layers, shard_size=4, solver={"base_lr": 0.01}, **fields)
+        solver = grouphead.Solver(path, device=device, keep=())
+        solver.step(5)
+        return weights_of(solver.net)
+
+    assert_same_weights(trained(cuda_device, precision=precision), trained("cpu"), tolerance)
 
 
 @pytest.mark.slow

@@ -134,10 +134,10 @@ def test_the_import_gives_no_advice_about_other_formats(real):
 def test_each_form_of_the_kernel_compiles_cleanly(tmp_path, architecture):
     with recorded_launches() as seen:
         backend, files = open_backend("cuda"), Card("cuda", is_emulated=True).jpegs()
-        for antialias in (True, False):
+        for method in ({}, {"antialias": False}, {"interpolation": "bicubic"}):
             for settings in ({}, {"channel_order": "rgb"}, {"is_color": False}):
-                transform = CROPPED | {"antialias": antialias}
+                transform = CROPPED | method
                 source = listed(tmp_path, files, transform=transform, threads=0, **settings)
                 loading(Epochs(source, 0, 2, shuffle=False), backend)(TURNS[:1])
     cuts = {key: passed for key, passed in seen.items() if key[1] == "cut"}
-    assert len(compile_and_check(cuts, architecture)) == 6
+    assert len(compile_and_check(cuts, architecture)) == 9

@@ -44,6 +44,7 @@ def test_colours_are_the_files_and_labels_have_names(tmp_path, texts, order):
     assert texts == [*COLOURS]
 
 
+@pytest.mark.slow
 def test_a_mixed_sample_has_both_names_with_their_shares(tmp_path, texts, device):
     sheet = preview(photos(tmp_path, augment="mixup"), device)
     shares = {name: float(share[:-1]) / 100 for share, name in map(str.split, texts[:2])}

@@ -18,6 +18,7 @@ from tests import recorded
 from tests.backends.cases import CASES
 from tests.backends.cuda.cases import GPU_CASES
 from tests.backends.harness import Trial
+from tests.data import test_mixing
 from tests.data.files import encoded, lmdb_layer, pixels
 from tests.data.test_gpu_decoding import listed
 from tests.data.test_reading_ahead import loading
@@ -130,6 +131,15 @@ def compile_and_check(launches, architecture):
         assert re.findall(r"(\d+) bytes stack frame", report), report
         assert set(re.findall(r"(\d+) bytes stack frame", report)) <= {"0", *tables}, report
     return compiled
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_mixing_and_its_loss_compile_cleanly(tmp_path, precision):
+    layers = [*test_mixing.WEIGHED, layer("hits", "Accuracy", bottom=["scores", "label"])]
+    job = test_mixing.job(tmp_path, test_mixing.EVERYTHING, layers, precision=precision)
+    with recorded_launches() as seen:
+        grouphead.Solver(job, device="cuda", keep=()).step()
+    compile_and_check(seen, "sm_90")
 
 
 @pytest.mark.parametrize("quarter", range(4))

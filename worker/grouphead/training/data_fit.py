@@ -7,7 +7,7 @@ import logging
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
@@ -89,6 +89,9 @@ def move_masks(source: Source, graph: Graph, is_pasted: bool = False) -> Graph:
     A net may have been written for such a blob at its stored size, as when it enlarges its result
     or reads a second image. Then the blob keeps that size. With cutmix, the image `is_pasted`.
     """
+    if source.masks.cut:
+        source.move_masks(Masks(_fills_for(graph, source.masks.cut), are_cut=True))
+        return graph
     preprocessor, spec = source.preprocessor, source.preprocessor.spec
     size, crops = preprocessor.stored_shape[1:], bool(spec.pad or spec.crop_size)
     crops |= is_pasted or any(change.moves for change in preprocessor.changes.values())
@@ -272,6 +275,16 @@ def unpaired_layers(sources: Sequence[NetSource]) -> Iterator[str]:
 
 def _readers(graph: Graph, value: Value) -> list[Node]:
     return [node for node in graph.nodes if value in node.bottoms]
+
+
+def _fills_for(graph: Graph, fills: Mapping[str, int]) -> dict[str, int]:
+    """Of a source's own masks. Only a user's loss may ignore a label without saying so."""
+    return dict(fills) | {
+        value.name: _padding(graph, value)[0]
+        for value in graph.fed
+        if value.name in fills
+        and not any(node.is_python and any(node.loss_weights) for node in _readers(graph, value))
+    }
 
 
 def _padding(graph: Graph, mask: Value) -> tuple[int, Node | None]:

@@ -103,7 +103,9 @@ def _reopen(opening: Opening, catalogue: Mapping[str, NDArray[Any]]) -> Source:
     if isinstance(spec, specs.ImageMaskSource):
         from grouphead.data.sources.image_masks import ImagesWithMasks
 
-        return ImagesWithMasks(catalogue, spec, where)
+        masked = ImagesWithMasks(catalogue, spec, where)
+        masked.move_masks(Masks(*opening.masks))
+        return masked
     if isinstance(spec, specs.TarSource):
         from grouphead.data.sources.tar import TarShards
 
