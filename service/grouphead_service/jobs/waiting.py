@@ -35,13 +35,23 @@ class DeviceCounts:
 
 @dataclass
 class _Backlog:
-    """One user's jobs of one priority, without those that keep their turn."""
+    """One user's jobs of one priority, which come after so many `before`.
+
+    The user's `score` rises by `step` as each of them starts.
+    """
 
     lines: list[Sequence[Job]] = field(default_factory=list)
     before: int = 0
     jobs: int = 0
     devices: int = 0
     oldest: tuple[float, int] = (math.inf, 0)
+    score: float = 0.0
+    step: float = 0.0
+
+    def count_before(self, score: float, oldest: tuple[float, int]) -> int:
+        """Of two users with one score, the one with the older job goes first."""
+        search = bisect.bisect_right if self.oldest < oldest else bisect.bisect_left
+        return search(range(self.jobs), score, key=lambda index: self.score + index * self.step)
 
 
 class QueueView:
@@ -116,17 +126,9 @@ class QueueView:
             return _count_before(job.turn, self._lines[kind])
         level = self._level(kind, job.terms.priority)
 
-        def start(owner: str, index: int) -> tuple[float, tuple[float, int]]:
-            backlog, account = level[owner], (owner, kind)
-            held = self._shares.held[account] + index * backlog.devices / max(backlog.jobs, 1)
-            return self._shares.score(account, held), backlog.oldest
-
         own = level[job.owner]
-        key = start(job.owner, _count_before(job.turn, own.lines) - own.before)
-        return sum(
-            each.before + bisect.bisect_left(range(each.jobs), key, key=lambda i: start(owner, i))
-            for owner, each in level.items()
-        )
+        score = own.score + (_count_before(job.turn, own.lines) - own.before) * own.step
+        return sum(each.before + each.count_before(score, own.oldest) for each in level.values())
 
     def _level(self, kind: str, priority: int) -> dict[str, _Backlog]:
         if (kind, priority) not in self._levels:
@@ -141,6 +143,10 @@ class QueueView:
                 backlog.devices += count * line[0].demand.counts[-1]
                 if count:
                     backlog.oldest = min(backlog.oldest, line[first].turn[2:])
+            for owner, backlog in level.items():
+                held, width = self._shares.held[owner, kind], backlog.devices / max(backlog.jobs, 1)
+                backlog.score = self._shares.score((owner, kind), held)
+                backlog.step = self._shares.score((owner, kind), held + width) - backlog.score
         return self._levels[kind, priority]
 
 
