@@ -73,3 +73,6 @@ def test_users_and_several_cancellations(cluster, tiny):
         (a, "cancelled"),
         (b, "cancelled"),
     ]
+    assert (
+        'no job "nothing"' in json.loads(cluster.run("cancel", "nothing", "--json").stdout)["error"]
+    )

@@ -269,6 +269,8 @@ def execute_cancel(arguments: Namespace) -> ExitCode:
     with options.connect(arguments) as client:
         ids = [arguments.id, *arguments.more]
         jobs = client.cancel_many(ids, force=arguments.force, on_error=faults.append)
+        if faults and not arguments.more:
+            raise faults[0]
         for error in faults:
             output.say(f"error: {error}")
         for job in jobs:
@@ -281,7 +283,7 @@ def execute_cancel(arguments: Namespace) -> ExitCode:
             results.tell_cancelled(job)
         elif job.state.has_ended:
             output.say(f"Job {job.id} has {job.state}.")
-    if arguments.json and (arguments.more or jobs):
+    if arguments.json:
         values = [results.as_json(job) for job in jobs]
         output.print_json(values if arguments.more else values[0])
     return for_error(faults[0]) if faults else ExitCode.SUCCESS
