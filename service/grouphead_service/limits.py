@@ -7,6 +7,7 @@ from grouphead.errors import InputError
 CHUNK_BYTES = 2 << 20
 
 SPEC_BYTES = 16 << 20
+YAML_BYTES = 4 << 20
 INPUT_FILES = 5_000
 INPUT_BYTES = 16 << 30
 OUTPUT_FILES = 1_000

@@ -77,6 +77,7 @@ class Staging:
             create, self._loop = self.coordinator.tokens.create, asyncio.get_running_loop()
             self.tokens = self.tokens or {name: create(name, r)[1] for name, r in _NAMES.items()}
             server = Server(self.coordinator)
+            self.guard = server.guard
             self.address = str(server.listen(Address.parse(self.address)))
             await server.add_health_and_reflection()
             async with server.running():

@@ -54,6 +54,7 @@ class AttachRequest(_message.Message):
     DEVICES_FIELD_NUMBER: _builtins.int
     ATTEMPTS_FIELD_NUMBER: _builtins.int
     LEAVING_FIELD_NUMBER: _builtins.int
+    USE_FIELD_NUMBER: _builtins.int
     host: _builtins.str
     instance: _builtins.str
     """New at each start of an agent. Under another, the host's former workers are known to be gone."""
@@ -65,6 +66,10 @@ class AttachRequest(_message.Message):
 
     @_builtins.property
     def attempts(self) -> _containers.RepeatedCompositeFieldContainer[Global___AttemptReport]: ...
+    @_builtins.property
+    def use(self) -> _containers.RepeatedCompositeFieldContainer[Global___DeviceUse]:
+        """A second or two old. A device of which nothing is known is left out."""
+
     def __init__(
         self,
         *,
@@ -73,14 +78,49 @@ class AttachRequest(_message.Message):
         devices: _abc.Iterable[Global___Offer] | None = ...,
         attempts: _abc.Iterable[Global___AttemptReport] | None = ...,
         leaving: _builtins.bool = ...,
+        use: _abc.Iterable[Global___DeviceUse] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "devices", b"devices", "host", b"host", "instance", b"instance", "leaving", b"leaving"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "devices", b"devices", "host", b"host", "instance", b"instance", "leaving", b"leaving", "use", b"use"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___AttachRequest: _TypeAlias = AttachRequest  # noqa: Y015
+
+@_typing.final
+class DeviceUse(_message.Message):
+    """Of a whole GPU, or of the processes of a CPU worker."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SLOT_FIELD_NUMBER: _builtins.int
+    PERCENT_FIELD_NUMBER: _builtins.int
+    MEMORY_USED_FIELD_NUMBER: _builtins.int
+    MEMORY_TOTAL_FIELD_NUMBER: _builtins.int
+    slot: _builtins.int
+    percent: _builtins.int
+    """From 0 to 100."""
+    memory_used: _builtins.int
+    """In bytes."""
+    memory_total: _builtins.int
+    def __init__(
+        self,
+        *,
+        slot: _builtins.int = ...,
+        percent: _builtins.int | None = ...,
+        memory_used: _builtins.int = ...,
+        memory_total: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_percent", b"_percent", "percent", b"percent"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_percent", b"_percent", "memory_total", b"memory_total", "memory_used", b"memory_used", "percent", b"percent", "slot", b"slot"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__percent: _TypeAlias = _typing.Literal["percent"]  # noqa: Y015
+    _WhichOneofArgType__percent: _TypeAlias = _typing.Literal["_percent", b"_percent"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__percent) -> _WhichOneofReturnType__percent | None: ...
+
+Global___DeviceUse: _TypeAlias = DeviceUse  # noqa: Y015
 
 @_typing.final
 class Offer(_message.Message):

@@ -254,8 +254,10 @@ class SubmitJobRequest(_message.Message):
     START_SECONDS_FIELD_NUMBER: _builtins.int
     STALL_SECONDS_FIELD_NUMBER: _builtins.int
     LOCAL_FOLDER_FIELD_NUMBER: _builtins.int
+    YAML_FIELD_NUMBER: _builtins.int
+    COPY_OF_FIELD_NUMBER: _builtins.int
     spec: _builtins.str
-    """The resolved job, as `JobSpec.to_wire` writes it."""
+    """The resolved job, as `JobSpec.to_wire` writes it. Give either this or `yaml`."""
     working_folder: _builtins.str
     """Where workers start, on hosts that have such a folder."""
     priority: _builtins.int
@@ -266,6 +268,13 @@ class SubmitJobRequest(_message.Message):
     """These three override the coordinator's settings."""
     start_seconds: _builtins.float
     stall_seconds: _builtins.float
+    yaml: _builtins.str
+    """A job as users write it, of up to 4 MiB. An error names the line, as "job.yaml:LINE: ...". Its
+    net must list its layers, since the coordinator reads no file and runs no builder for it.
+    Relative paths start at `working_folder`. The workers find the data, and check layers' options.
+    """
+    copy_of: _builtins.str
+    """The id of one of the caller's jobs, whose `inputs` this job gets besides its own."""
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___File]:
         """Its code and starting weights, under their absolute paths in `spec`, less the leading "/"."""
@@ -286,10 +295,12 @@ class SubmitJobRequest(_message.Message):
         start_seconds: _builtins.float | None = ...,
         stall_seconds: _builtins.float | None = ...,
         local_folder: Global___LocalFolder | None = ...,
+        yaml: _builtins.str = ...,
+        copy_of: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_restarts", b"_restarts", "_stall_seconds", b"_stall_seconds", "_start_seconds", b"_start_seconds", "local_folder", b"local_folder", "restarts", b"restarts", "stall_seconds", b"stall_seconds", "start_seconds", b"start_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_restarts", b"_restarts", "_stall_seconds", b"_stall_seconds", "_start_seconds", b"_start_seconds", "inputs", b"inputs", "key", b"key", "local_folder", b"local_folder", "priority", b"priority", "restarts", b"restarts", "spec", b"spec", "stall_seconds", b"stall_seconds", "start_seconds", b"start_seconds", "working_folder", b"working_folder"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_restarts", b"_restarts", "_stall_seconds", b"_stall_seconds", "_start_seconds", b"_start_seconds", "copy_of", b"copy_of", "inputs", b"inputs", "key", b"key", "local_folder", b"local_folder", "priority", b"priority", "restarts", b"restarts", "spec", b"spec", "stall_seconds", b"stall_seconds", "start_seconds", b"start_seconds", "working_folder", b"working_folder", "yaml", b"yaml"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__restarts: _TypeAlias = _typing.Literal["restarts"]  # noqa: Y015
     _WhichOneofArgType__restarts: _TypeAlias = _typing.Literal["_restarts", b"_restarts"]  # noqa: Y015

@@ -17,11 +17,12 @@ from grouphead_service.agent.attempt_client import AttemptClient
 from grouphead_service.agent.host import AgentSettings
 from grouphead_service.agent.supervisor import Supervisor
 from grouphead_service.errors import DeniedError, TakenError
-from grouphead_service.tasks import task_group, wait_at_most
+from grouphead_service.tasks import in_background, task_group, wait_at_most
 
 _LOG = logging.getLogger("grouphead_service")
 
 _ATTACHED = "attached"
+_MEASURE_SECONDS = 2.0
 _HEARTBEAT_SECONDS = 1.0
 _NAME_TAKEN_SECONDS = 30.0
 """By then the coordinator has given up a dead agent of the same name."""
@@ -45,6 +46,7 @@ class Agent:
         self._is_leaving = False
         self._last_contact = time.monotonic()
         self._trouble: grpc.StatusCode | None = None
+        self._use: Sequence[cluster.DeviceUse] = ()
         self._fault: Exception | None = None
 
     def leave(self) -> None:
@@ -54,7 +56,11 @@ class Agent:
 
     async def run(self) -> None:
         """However it ends, the workers are gone by then."""
-        async with self._endpoint.aio_channel() as channel, task_group() as tasks:
+        async with (
+            self._endpoint.aio_channel() as channel,
+            in_background(self._keep_measuring()),
+            task_group() as tasks,
+        ):
             service = cluster_pb2_grpc.AgentServiceStub(channel)
             while True:
                 call = service.Attach(self._reports(), metadata=bearer(self._token))
@@ -133,12 +139,23 @@ class Agent:
             instance=self._instance,
             attempts=[supervisor.report for supervisor in self._supervisors.values()],
             leaving=self._is_leaving,
+            use=self._use,
         )
         for device in self._host.devices:
             request.devices.add(name=device.name, uuid=device.uuid, description=device.description)
         if self._host.busy_with is not None:
             await asyncio.to_thread(self._mark_busy, request)
         return request
+
+    async def _keep_measuring(self) -> None:
+        """Apart from the reports, which a driver that is slow to answer must not hold up."""
+        while self._host.measure is not None:
+            processes = (p for each in self._supervisors.values() for p in each.report.processes)
+            pids = {
+                each.slot: each.pid for each in processes if each.pid and not each.HasField("exit")
+            }
+            self._use = await asyncio.to_thread(self._host.measure, pids)
+            await asyncio.sleep(_MEASURE_SECONDS)
 
     def _mark_busy(self, request: cluster.AttachRequest) -> None:
         assert self._host.busy_with is not None

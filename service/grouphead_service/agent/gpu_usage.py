@@ -1,10 +1,11 @@
-"""Which GPUs are in use outside the service, as NVML sees them."""
+"""What NVML says of a GPU: how hard it works, and whether it is in use outside the service."""
 
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from grouphead.host.devices import HostDevice
+from grouphead_api.v1.cluster_pb2 import DeviceUse
 
 _IDLE_BYTES = 2 << 30
 """A driver's reserve and a desktop take less than this."""
@@ -13,7 +14,7 @@ _MPS_SERVER = "nvidia-cuda-mps-server"
 
 
 class GpuUsage:
-    """It is asked only of GPUs that have no worker, so whatever it finds there is another's.
+    """`busy_with` is asked only of GPUs that have no worker, so what it finds there is another's.
 
     That spares it matching process ids, which a container sees differently, or not at all.
     """
@@ -37,6 +38,16 @@ class GpuUsage:
         if memory is not None and memory.used > _IDLE_BYTES:
             return f"a program that holds {memory.used / 2**30:.1f} GiB"
         return ""
+
+    def use_of(self, device: HostDevice) -> DeviceUse | None:
+        try:
+            handle = self._find(device.uuid)
+            memory = self._ask(self._nvml.nvmlDeviceGetMemoryInfo, handle)
+            rates = self._ask(self._nvml.nvmlDeviceGetUtilizationRates, handle)
+        except self._nvml.NVMLError:
+            return None
+        used, total = (memory.used, memory.total) if memory else (0, 0)
+        return DeviceUse(percent=rates.gpu if rates else None, memory_used=used, memory_total=total)
 
     def _find(self, uuid: str | None) -> Any:
         nvml = self._nvml

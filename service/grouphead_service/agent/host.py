@@ -8,7 +8,7 @@ import re
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +18,7 @@ import psutil
 from grouphead.errors import InputError, suggest
 from grouphead.host.devices import HostDevice
 from grouphead.host.environment import LOOPBACK
+from grouphead_api.v1.cluster_pb2 import DeviceUse
 from grouphead_service.agent import keeper
 from grouphead_service.agent.fork_server import ForkServer
 
@@ -28,7 +29,7 @@ _PROBE = "import grouphead.process, grpc, os, sys; os.stat(sys.argv[1])"
 class AgentSettings:
     """`busy_with` says what has a GPU that no worker has. `account` runs the workers.
 
-    After `patience` seconds without a coordinator, they are killed.
+    After `patience` seconds without a coordinator, they are killed. `measure` is `UseMeter.read`.
     """
 
     name: str
@@ -39,6 +40,7 @@ class AgentSettings:
     account: str = ""
     patience: float = math.inf
     fork_server: ForkServer | None = None
+    measure: Callable[[Mapping[int, int]], Sequence[DeviceUse]] | None = None
 
 
 def host_name() -> str:

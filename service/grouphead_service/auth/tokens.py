@@ -52,7 +52,7 @@ class Tokens:
     def holder(self, token_id: str) -> Caller | None:
         """Of a token that is still valid."""
         token = self._by_id.get(token_id)
-        return token and Caller(token.role, token.name, token.id)
+        return Caller(token.role, token.name, token.id) if token else None
 
     def valid(self) -> list[TokenStatus]:
         return list(self._valid.values())

@@ -101,6 +101,8 @@ class UserActions:
     async def submit(self, caller: Caller, request: jobs_pb2.SubmitJobRequest) -> Job:
         if request.HasField("local_folder") != (self._coordinator.files is None):
             raise InputError("`run` must name a local folder, and a cluster's job must not")
+        if request.yaml or request.copy_of or not request.spec:
+            request = await self._spelt_out(caller, request)
         job, submission = admission.admit(request, caller.name, self._coordinator.settings.restarts)
         if submission.inputs:
             await self._require_inputs(caller, submission.inputs)
@@ -196,6 +198,29 @@ class UserActions:
         self._coordinator.review_disk(job.owner)
         await self._store.sync()
         return job
+
+    async def _spelt_out(
+        self, caller: Caller, request: jobs_pb2.SubmitJobRequest
+    ) -> jobs_pb2.SubmitJobRequest:
+        """The request as a client would have made it: with a `spec`, and all of its `inputs`."""
+        from grouphead.formats.job_text import parse_job  # Here, since `run` never needs it.
+
+        if bool(request.spec) == bool(request.yaml.strip()):
+            raise InputError("the job is empty, or is given twice; give its YAML or its spec")
+        size = len(request.yaml.encode())
+        limits.require_at_most(size, limits.YAML_BYTES, "the job's bytes", "use `grouphead submit`")
+        whole = jobs_pb2.SubmitJobRequest()
+        whole.CopyFrom(request)
+        if request.copy_of:
+            old, own = self.owned(caller, request.copy_of, "copy"), {f.path for f in request.inputs}
+            inputs = [file for file in self._store.inputs(old) if file.path not in own]
+            await asyncio.to_thread(self._files().share_inputs, inputs, old.owner, caller.name)
+            whole.inputs.extend(file.to_message() for file in inputs)
+        if not request.spec:
+            uploads = {f"/{file.path}" for file in whole.inputs}
+            spec = await asyncio.to_thread(parse_job, request.yaml, request.working_folder, uploads)
+            whole.spec = spec.to_wire()
+        return whole
 
     async def _user_statuses(self, names: Sequence[str]) -> list[UserStatus]:
         disks = {name: await self._coordinator.disk.of(name) for name in names}

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -114,6 +114,11 @@ class Coordinator:
 
     def devices(self) -> list[DeviceStatus]:
         return [status for _, status in self.hosts.survey()]
+
+    @property
+    def device_counts(self) -> Mapping[tuple[str, DeviceState], int]:
+        """By kind and state, as the last pass found them."""
+        return self._counts.counts
 
     def reschedule(self) -> None:
         self._pass_wanted.set()

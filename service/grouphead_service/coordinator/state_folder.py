@@ -1,6 +1,7 @@
 """The folder in which `serve` keeps all that it knows."""
 
 import os
+import secrets
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -16,6 +17,7 @@ from grouphead_service.store.database import Store
 
 ADMIN_TOKEN = "admin.token"
 
+_SESSION_KEY = "session.key"
 _SHORTEST_TOKEN = 32
 
 
@@ -42,12 +44,23 @@ async def publish_admin_token(coordinator: Coordinator, folder: Path) -> None:
         return
     _, secret = coordinator.tokens.create("admin", Role.ADMIN)
     await coordinator.store.sync()
-    part = folder / f".{ADMIN_TOKEN}.partial"
+    _write_secret(folder / ADMIN_TOKEN, secret)
+
+
+def session_key(folder: Path) -> bytes:
+    """It signs the dashboard's cookies, which thus outlast a restart."""
+    if not (path := folder / _SESSION_KEY).exists():
+        _write_secret(path, secrets.token_urlsafe(32))
+    return _read_token(path).encode()
+
+
+def _write_secret(path: Path, secret: str) -> None:
+    part = path.with_name(f".{path.name}.partial")
     part.unlink(missing_ok=True)
     with os.fdopen(os.open(part, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as stream:
         print(secret, file=stream, flush=True)
         os.fsync(stream.fileno())
-    part.replace(folder / ADMIN_TOKEN)
+    part.replace(path)
 
 
 def _read_token(path: Path) -> str:

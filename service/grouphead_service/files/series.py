@@ -144,8 +144,7 @@ class _RowParser:
             if len(fields) < limits.SERIES and len(name) <= limits.NAME_CHARACTERS and is_plain:
                 fields.setdefault(name, f"value{len(fields)}")
             if name in fields:
-                is_finite = value is not None and math.isfinite(value)
-                values[fields[name]] = value if is_finite else math.nan
+                values[fields[name]] = math.nan if value is None or math.isinf(value) else value
         return phase, values
 
     def _define(self) -> None:
@@ -249,7 +248,8 @@ class SeriesReader:
 
     async def read(self, path: Path, batch_size: int) -> tuple[MetricSeries, ...]:
         """The same tuple for as long as the file stays the same. A missing file has no series."""
-        file = self._files[path] = self._files.pop(path, None) or _FollowedFile(path)
+        file = self._files[path] = self._files.get(path) or _FollowedFile(path)
+        self._files.move_to_end(path)
         if len(self._files) > _FOLLOWED_FILES:
             self._files.popitem(last=False)
         async with file.lock:

@@ -1,6 +1,6 @@
 """The files that a coordinator keeps: what users upload, and each job's output folder.
 
-It makes no links, so a path that `checked_path` allows cannot lead out of its folder.
+It makes no symbolic links, so a path that `checked_path` allows cannot lead out of its folder.
 """
 
 import asyncio
@@ -45,6 +45,13 @@ class JobFiles:
                 os.utime(path := self.input(owner, sha256))
                 sizes[sha256] = path.stat().st_size
         return sizes
+
+    def share_inputs(self, files: Iterable[transfer.File], owner: str, other: str) -> None:
+        """An upload never changes, so a second name for it will do for a copy."""
+        for file in files:
+            (target := self.input(other, file.sha256)).parent.mkdir(exist_ok=True)
+            with suppress(FileExistsError, FileNotFoundError):
+                target.hardlink_to(self.input(owner, file.sha256))
 
     def output(self, job: Job, path: str) -> Path:
         return self._jobs / job.id / transfer.checked_path(path)

@@ -6,7 +6,7 @@ from contextlib import aclosing, suppress
 
 from grouphead_api.v1 import cluster_pb2 as cluster
 from grouphead_service.errors import BusyError, UnreachableError
-from grouphead_service.hosts.table import HostCondition, HostTable
+from grouphead_service.hosts.table import DeviceUse, HostCondition, HostTable
 from grouphead_service.jobs import lifecycle
 from grouphead_service.jobs.attempts import clipped
 from grouphead_service.jobs.table import JobTable
@@ -39,6 +39,9 @@ class AgentStream:
         if self._member.stream is None:
             return
         self._hosts.hear(self._member)
+        self._member.use = {each.slot: _use(each) for each in report.use[: len(self._member.slots)]}
+        # It changes all the time, and bears on no job.
+        report.ClearField("use")
         if report != self._applied:
             # What cannot be stored now comes again in the next report.
             with suppress(BusyError):
@@ -84,6 +87,11 @@ def _condition(report: cluster.AttachRequest) -> HostCondition:
     processes = (process for attempt in report.attempts for process in attempt.processes)
     occupied = frozenset(each.slot for each in processes if not each.HasField("exit"))
     return HostCondition(busy, occupied, report.leaving)
+
+
+def _use(message: cluster.DeviceUse) -> DeviceUse:
+    percent = message.percent if message.HasField("percent") else None
+    return DeviceUse(percent, message.memory_used, message.memory_total)
 
 
 def _after(job: Job, host: str, report: cluster.AttemptReport) -> Job:

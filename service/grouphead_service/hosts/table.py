@@ -29,6 +29,15 @@ class HostCondition:
     is_leaving: bool = False
 
 
+@dataclass(frozen=True)
+class DeviceUse:
+    """As its agent last measured it. Memory is in bytes, and a total of 0 means not known."""
+
+    percent: int | None = None
+    memory_used: int = 0
+    memory_total: int = 0
+
+
 @dataclass(eq=False)
 class KnownHost:
     """`stream` stands for its agent's open call. `heard` is None once it has been given up.
@@ -42,6 +51,7 @@ class KnownHost:
     stream: object | None = None
     address: str = ""
     condition: HostCondition = field(default_factory=HostCondition)
+    use: Mapping[int, DeviceUse] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         devices = enumerate(self.host.devices)

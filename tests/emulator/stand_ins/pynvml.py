@@ -86,6 +86,11 @@ def nvmlDeviceGetMemoryInfo(handle):
     return SimpleNamespace(total=CARD_BYTES, used=used, free=CARD_BYTES - used)
 
 
+def nvmlDeviceGetUtilizationRates(handle):
+    _require_init()
+    return SimpleNamespace(gpu=getattr(handle, "utilization", 0), memory=0)
+
+
 def _require_init():
     if not _users:
         raise NVMLError(NVML_ERROR_UNINITIALIZED)

@@ -9,6 +9,12 @@ from grouphead.errors import InputError, Location
 from grouphead.formats.caffe.importing import job_document
 from grouphead.formats.caffe.solver_jobs import is_caffe_solver, load_caffe_solver, with_caffe_batch
 from grouphead.formats.data_paths import input_file, is_from_shell, resolve_data
+from grouphead.formats.job_text import (
+    FORMAT_VERSION,
+    is_resolved,
+    parse_job_document,
+    validate_settings,
+)
 from grouphead.formats.net_files import SearchPath, net_document, read_net
 from grouphead.formats.pretrained import as_pretrained
 from grouphead.spec.documents import Document
@@ -16,14 +22,10 @@ from grouphead.spec.files import StrPath, expand_path, read_text
 from grouphead.spec.job import JobSpec
 from grouphead.spec.net import NetSpec
 from grouphead.spec.overrides import Override
-from grouphead.spec.validation import describe, validate
-from grouphead.spec.yaml_text import format_yaml, parse_yaml
+from grouphead.spec.yaml_text import format_yaml
 
 if TYPE_CHECKING:
     from grouphead.formats.kept_code import KeptCode
-
-FORMAT_VERSION = 2
-"""Version 1 has no `normalize_over`. Its `shard_size` is always there, and so implies "shard"."""
 
 
 def load_job(path: StrPath, overrides: Sequence[str] = (), *, live_code: bool = False) -> JobSpec:
@@ -61,8 +63,10 @@ def dump_job(job: JobSpec) -> str:
     written["data"] = {
         name: {"format": source.format} | source.model_dump(mode="json", exclude_defaults=True)
         for name, source in job.data
-        if source is not None
+        if source is not None and name != "folder"
     }
+    if job.data.folder not in (None, "/"):
+        written["data"]["folder"] = job.data.folder
     written["net"] = {"python_path": list(job.net.python_path)} | net_document(job.net).value
     return format_yaml({"format_version": FORMAT_VERSION} | written)
 
@@ -92,20 +96,22 @@ def _read_job(
         ):
             document = document.with_item("net", Document({}).with_item("path", document.at("net")))
         if override.path[0] == "net" and len(override.path) > 1 and "net" in document.value:
-            net = document.at("net")
-            document = document.with_item("net", as_pretrained(net, path.parent) or net)
+            given = document.at("net")
+            document = document.with_item("net", as_pretrained(given, path.parent) or given)
         if _needs_the_net_read(override, document):
             net_overrides.append(override)
         else:
             document = override.apply(document)
-    # A resolved job already lists the folders of its modules, and lies in none of them.
-    is_resolved = "format_version" in document.value and _lists_python_path(document)
-    search = SearchPath(path.parent, is_resolved=True) if is_resolved else SearchPath().beside(path)
+    search = (
+        SearchPath(path.parent, is_resolved=True)
+        if is_resolved(document)
+        else SearchPath().beside(path)
+    )
     if "net" in document.value and (start := as_pretrained(document.at("net"), path.parent)):
         from grouphead.formats.fine_tuning import spell_out
 
         document = spell_out(document, start, search)
-    job = _validate_settings(document, _default_name(path))
+    job = validate_settings(document, _default_name(path))
     net, data = _read_net(document.at("net"), net_overrides, search), job.data
     if kept is not None:
         net, data = kept.in_net(net), kept.in_data(data, net)
@@ -126,49 +132,11 @@ def _read_document(path: Path) -> Document:
             f'write a YAML job with "net: {path.name}"',
             Location(str(path)),
         )
-    document = parse_yaml(text, str(path))
-    if not isinstance(document.value, dict):
-        raise document.error(
-            "a job must be a mapping with net, data, batch_size and solver, "
-            f"but this file's content is {describe(document.value)}"
-        )
-    version = document.value.get("format_version", FORMAT_VERSION)
-    if str(version) not in map(str, range(1, FORMAT_VERSION + 1)):
-        is_newer = isinstance(version, int) and version > FORMAT_VERSION
-        raise document.error(
-            f"format_version is {describe(version)}, but this Grouphead reads 1 to "
-            f"{FORMAT_VERSION}; " + ("upgrade Grouphead" if is_newer else "correct it"),
-            "format_version",
-        )
-    if "layers" in document.value:
-        raise document.error('"layers" belongs under "net"; indent it there', "layers")
-    return document
+    return parse_job_document(text, str(path))
 
 
 def _default_name(path: Path) -> str:
     return (path.stem.lower() == "job" and path.absolute().parent.resolve().name) or path.stem
-
-
-def _lists_python_path(job: Document) -> bool:
-    return isinstance(net := job.value.get("net"), dict) and "python_path" in net
-
-
-def _validate_settings(document: Document, default_name: str) -> JobSpec:
-    """The job with an empty net, so that its other faults show before a builder is run."""
-    if "origin" in document.value:
-        raise document.error('unknown key "origin"; remove it', "origin")
-    written = document.without("format_version").with_text("name", "weights", "tags").value
-    # A section whose lines are all commented out is empty, which means its defaults.
-    settings = {"name": default_name} | {
-        key: value
-        for key, value in written.items()
-        if value is not None or key not in JobSpec.model_fields
-    }
-    origin = document.origin
-    if "net" in settings:
-        settings["net"] = NetSpec(layers=())
-        origin = origin.with_parts(origin.parts | {"net": origin.at("net").with_parts({})})
-    return validate(JobSpec, settings | {"origin": origin}, origin)
 
 
 def _needs_the_net_read(override: Override, job: Document) -> bool:

@@ -15,13 +15,13 @@ from grouphead.formats.caffe.nets import net_from_message
 from grouphead.formats.caffe.own_types import check_class, with_own_types
 from grouphead.formats.caffe.paths import with_files_found
 from grouphead.formats.caffe.prototxt import Parsed, is_solver_text, parse_prototxt
-from grouphead.formats.yaml_layers import layer_document, read_layers
+from grouphead.formats.yaml_layers import layer_document, read_listed_net
 from grouphead.spec.base import Name, Origin, Repeated, Spec
 from grouphead.spec.documents import Document, from_python
 from grouphead.spec.files import StrPath, expand_path, read_text
 from grouphead.spec.forks import ForkName, fork_of_environment
 from grouphead.spec.net import NetSpec
-from grouphead.spec.validation import describe, validate
+from grouphead.spec.validation import validate
 from grouphead.spec.yaml_text import parse_yaml
 from grouphead.user_code.loading import describe_failure, import_user_object
 
@@ -149,19 +149,7 @@ def _from_values(document: Document, search: SearchPath) -> NetSpec:
 
 
 def _from_layers(document: Document, search: SearchPath) -> NetSpec:
-    if isinstance(document.value, list):
-        document = Document({}, document.origin.with_parts({})).with_item("layers", document)
-    if not isinstance(document.value, dict):
-        raise document.error(
-            f'a net must be a mapping with "layers" or "builder", not {describe(document.value)}'
-        )
-    if "origin" in document.value:
-        raise document.error('unknown key "origin"; remove it', "origin")
-    settings = document.with_text("name", "python_path").value
-    settings["origin"] = document.origin.without("layers")
-    if "layers" in settings:
-        settings["layers"] = read_layers(document.at("layers"))
-    net = with_files_found(validate(NetSpec, settings, document.origin), [search.folder, Path()])
+    net = with_files_found(read_listed_net(document), [search.folder, Path()])
     return net.model_copy(update={"python_path": search.python_path(net.python_path)})
 
 

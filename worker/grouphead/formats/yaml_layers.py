@@ -7,7 +7,14 @@ from grouphead.errors import InputError, suggest
 from grouphead.formats.caffe.layer_types import DATA_LAYER_TYPES, SINK_LAYER_TYPES
 from grouphead.spec.base import Spec
 from grouphead.spec.documents import Document
-from grouphead.spec.net import LAYER_KEYS, LayerSpec, PhaseName, StateRule, check_layer_count
+from grouphead.spec.net import (
+    LAYER_KEYS,
+    LayerSpec,
+    NetSpec,
+    PhaseName,
+    StateRule,
+    check_layer_count,
+)
 from grouphead.spec.validation import describe, validate
 
 _PHASES: tuple[PhaseName, ...] = ("train", "test")
@@ -19,6 +26,23 @@ _NO_DEFAULT_BOTTOM = DATA_LAYER_TYPES | {"constant"}
 class _PhaseKeys(Spec):
     phase: PhaseName | None = None
     run_phase: PhaseName | None = None
+
+
+def read_listed_net(document: Document) -> NetSpec:
+    """A net that lists its layers. Its paths stay as they were written."""
+    if isinstance(document.value, list):
+        document = Document({}, document.origin.with_parts({})).with_item("layers", document)
+    if not isinstance(document.value, dict):
+        raise document.error(
+            f'a net must be a mapping with "layers" or "builder", not {describe(document.value)}'
+        )
+    if "origin" in document.value:
+        raise document.error('unknown key "origin"; remove it', "origin")
+    settings = document.with_text("name", "python_path").value
+    settings["origin"] = document.origin.without("layers")
+    if "layers" in settings:
+        settings["layers"] = read_layers(document.at("layers"))
+    return validate(NetSpec, settings, document.origin)
 
 
 def read_layers(document: Document, first_bottom: str = "data") -> list[LayerSpec]:

@@ -8,7 +8,7 @@ from typing import Self
 
 from grouphead.formats.atomic import publish
 from grouphead.runs.folder import OutputFolder
-from grouphead.spec.data import PythonSource
+from grouphead.spec.data import DataSpec, PythonSource
 from grouphead.spec.job import JobSpec
 from grouphead.user_code.files import link_surroundings
 from grouphead_api.connection import WORKER_INPUTS_VARIABLE, WORKER_OUTPUT_VARIABLE
@@ -37,11 +37,36 @@ class WorkerFolders:
         os.chdir(self.output.path)
         with suppress(OSError, ValueError):
             os.chdir(working_folder)
+        if job.data.folder is not None:
+            job = _with_data_found(job)
         if rank == 0:
             from grouphead.formats.job_files import dump_job
 
             publish(self.output.job, dump_job(job).encode())
         return _relocated(job, self.inputs)
+
+
+def _with_data_found(job: JobSpec) -> JobSpec:
+    """For a job that came as text. What was uploaded keeps its path, and need not be here."""
+    from grouphead.formats.data_paths import resolve_data
+    from grouphead.formats.net_files import SearchPath
+
+    uploaded: dict[str, dict[str, object]] = {}
+    for name, source in job.data:
+        if isinstance(source, PythonSource):
+            uploaded[name] = {"python_path": source.python_path}
+        elif (tokenizer := getattr(source, "tokenizer", None)) in job.model_files:
+            uploaded[name] = {"tokenizer": tokenizer}
+
+    def changed(data: DataSpec, changes: dict[str, dict[str, object]]) -> DataSpec:
+        sources = {name: getattr(data, name).model_copy(update=changes[name]) for name in changes}
+        return data.model_copy(update=sources)
+
+    blank: dict[str, dict[str, object]]
+    blank = {name: {"tokenizer": None} for name, keys in uploaded.items() if "tokenizer" in keys}
+    data = changed(job.data.model_copy(update={"folder": None}), blank)
+    data = resolve_data(data, job.origin.at("data"), SearchPath(Path(job.data.folder or "/")))
+    return job.model_copy(update={"data": changed(data, uploaded)})
 
 
 def _relocated(job: JobSpec, inputs: Path) -> JobSpec:

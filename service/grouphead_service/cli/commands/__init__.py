@@ -12,6 +12,7 @@ SUMMARIES = {
     "verify": "show that several workers match one on a job",
     "time": "show where a step's time goes, by layer and by phase",
     "draw": "write a picture of a net, with its shapes",
+    "web": "show the runs in a folder, with their curves, in a browser",
     "doctor": "check this machine's libraries and devices",
     "predict": "run a trained model on arrays or images",
     "export": "write a trained model for Caffe or as ONNX",
@@ -47,5 +48,6 @@ _BY_MODULE = {
     "setup": "init schema completion",
     "caffe": "caffe",
     "scripts": "python",
+    "web": "web",
 }
 MODULES = {name: module for module, names in _BY_MODULE.items() for name in names.split()}

@@ -57,9 +57,8 @@ def add_serve_arguments(parser: ArgumentParser) -> None:
         help="the folder for jobs and tokens (default: in ~/.local/state)",
     )
     add("--no-agent", action="store_true", help="offer none of this host's devices")
-    add("--tls-cert", type=Path, metavar="FILE", help="the certificate and its chain, as PEM")
-    add("--tls-key", type=Path, metavar="FILE", help="its private key, as PEM")
-    add("--insecure", action="store_true", help="allow no TLS, even off loopback")
+    add("--web", metavar="HOST:PORT", help="serve the dashboard there, with the same tokens")
+    add_privacy_arguments(parser)
     add("--metrics", metavar="HOST:PORT", help="serve Prometheus metrics there, with no token")
     _add_host_arguments(parser)
     group = parser.add_argument_group("jobs")
@@ -90,6 +89,20 @@ def add_serve_arguments(parser: ArgumentParser) -> None:
     )
 
 
+def add_privacy_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--tls-cert", type=Path, metavar="FILE", help="the certificate and its chain, as PEM")
+    add("--tls-key", type=Path, metavar="FILE", help="its private key, as PEM")
+    add("--insecure", action="store_true", help="allow no TLS, even off loopback")
+    add(
+        "--web-name",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a further host name that browsers use for the dashboard, such as a proxy's",
+    )
+
+
 def execute_serve(arguments: Namespace) -> ExitCode:
     import asyncio
 
@@ -111,10 +124,11 @@ async def _serve(arguments: Namespace) -> None:
 
     settings, address = _settings(arguments), Address.parse(arguments.listen)
     metrics_address = arguments.metrics and Address.parse(arguments.metrics)
+    web_address = arguments.web and Address.parse(arguments.web)
     certificate = arguments.tls_cert and addresses.Certificate(
         arguments.tls_cert, arguments.tls_key
     )
-    for each in filter(None, (address, metrics_address)):
+    for each in filter(None, (address, metrics_address, web_address)):
         addresses.require_privacy(each, certificate, arguments.insecure)
     credentials = certificate.credentials() if certificate else None
     folder = expand_path(arguments.state or _default_folder("coordinator")).absolute()
@@ -136,11 +150,23 @@ async def _serve(arguments: Namespace) -> None:
             metrics = serve_metrics(coordinator, server.guard, metrics_address, private)
             place = await stack.enter_async_context(metrics)
             _LOG.info("metrics are at http%s://%s/metrics", "s" if private else "", place)
+        if web_address:
+            from grouphead_service.web.dashboards import cluster_dashboard, host_names
+            from grouphead_service.web.server import serving
+
+            key, names = (
+                state_folder.session_key(folder),
+                host_names(web_address, arguments.web_name),
+            )
+            app = cluster_dashboard(coordinator, server.guard, key, names)
+            private = None if web_address.is_loopback else certificate
+            url = await stack.enter_async_context(serving(app, web_address, private))
+            _LOG.info("the dashboard is at %s", url)
         await server.add_health_and_reflection()
         # A full collection would otherwise walk all the imported modules, and hold up every call.
         gc.freeze()
         gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
-        signals = _stop_signals()
+        signals = stop_signals()
         await stack.enter_async_context(server.running())
 
         async def announce() -> None:
@@ -161,6 +187,8 @@ async def _serve(arguments: Namespace) -> None:
 def _settings(arguments: Namespace) -> CoordinatorSettings:
     if bool(arguments.tls_cert) != bool(arguments.tls_key):
         raise InputError("--tls-cert and --tls-key go together; give both")
+    if arguments.web_name and not arguments.web:
+        raise InputError("--web-name is for the dashboard; give --web too")
     given = [name for name in HOST_FLAGS if getattr(arguments, name) is not None]
     if arguments.no_agent and given:
         flag = given[0].replace("_", "-")
@@ -209,7 +237,7 @@ def execute_agent(arguments: Namespace) -> ExitCode:
 
         async def run() -> None:
             agent = Agent(endpoint, token, host)
-            await _run_agent(agent, _stop_signals(), _LEAVE_SECONDS)
+            await _run_agent(agent, stop_signals(), _LEAVE_SECONDS)
 
         asyncio.run(run())
     return ExitCode.SUCCESS
@@ -246,14 +274,16 @@ def open_host(
 ) -> Iterator["AgentSettings"]:
     """`flag` is the one that names `folder`."""
     from grouphead.host.environment import SHARED_MEMORY, check_shared_memory
-    from grouphead_service.agent import attempt_folder, gpu_usage, host
+    from grouphead_service.agent import attempt_folder, device_use, gpu_usage, host
     from grouphead_service.disk import locked_folder
 
     name = limits.checked_name(arguments.name or host.host_name(), "a host's name")
     interface = arguments.interface and host.checked_interface(arguments.interface)
     devices = _offered_devices(arguments.gpus, arguments.cpu_workers)
     gpus = sum(device.uuid is not None for device in devices)
-    busy_with = gpu_usage.GpuUsage().busy_with if gpus and not arguments.share_gpus else None
+    nvml = gpu_usage.GpuUsage() if gpus else None
+    busy_with = nvml.busy_with if nvml and not arguments.share_gpus else None
+    measure = device_use.UseMeter(devices, nvml).read
     with locked_folder(folder, "agent", flag):
         if arguments.run_as:
             host.check_account(arguments.run_as, folder)
@@ -263,7 +293,14 @@ def open_host(
         if status != "passed" and sys.platform == "linux":
             output.notice(message)
         yield host.AgentSettings(
-            name, devices, folder, busy_with, interface, arguments.run_as or "", patience
+            name,
+            devices,
+            folder,
+            busy_with,
+            interface,
+            arguments.run_as or "",
+            patience,
+            measure=measure,
         )
 
 
@@ -278,7 +315,7 @@ def _show_service_log() -> None:
     _LOG.setLevel(logging.INFO)
 
 
-def _stop_signals() -> "asyncio.Queue[int]":
+def stop_signals() -> "asyncio.Queue[int]":
     """Those that come from now on. Under nohup, a closed terminal is not one."""
     import asyncio
 

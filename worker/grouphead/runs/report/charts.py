@@ -1,8 +1,8 @@
 """From curves to the coordinates of an SVG chart."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -70,11 +70,21 @@ class Chart:
     x: ChartAxis
     y: ChartAxis
     lines: list[ChartLine]
-    not_finite: int
+    not_finite: int = 0
 
 
 def chart(title: str, by_phase: Mapping[str, Series], last_step: int, *, from_zero: bool) -> Chart:
-    values = np.concatenate([series.values for series in by_phase.values()])
+    curves = [(phase, Curve.of(series)) for phase, series in by_phase.items()]
+    not_finite = sum(int((~np.isfinite(each.values)).sum()) for each in by_phase.values())
+    drawn = chart_of_curves(title, curves, last_step, from_zero=from_zero)
+    return replace(drawn, not_finite=not_finite)
+
+
+def chart_of_curves(
+    title: str, curves: Sequence[tuple[str, Curve]], last_step: int, *, from_zero: bool
+) -> Chart:
+    """Each curve comes with the CSS class of its line."""
+    values = _drawable(np.concatenate([each for _, c in curves for each in (c.low, c.high)]))
     finite = values[np.isfinite(values)]
     low, high = (float(finite.min()), float(finite.max())) if finite.size else (0, 1)
     if from_zero:
@@ -84,13 +94,18 @@ def chart(title: str, by_phase: Mapping[str, Series], last_step: int, *, from_ze
     else:
         y = ChartAxis.linear(low, high, HEIGHT)
     x = ChartAxis.linear(0, last_step, WIDTH, least_step=1)
-    lines = [_line(phase, Curve.of(series), x, y) for phase, series in by_phase.items()]
-    return Chart(title, x, y, lines, values.size - finite.size)
+    return Chart(title, x, y, [_line(style, curve, x, y) for style, curve in curves])
+
+
+def _drawable(values: ArrayLike) -> Floats:
+    """At float64's own ends, an axis's arithmetic would overflow."""
+    values = np.clip(np.asarray(values, np.float64), -1e150, 1e150)
+    return np.where(np.abs(values) < 1e-150, 0, values)
 
 
 def _line(phase: str, curve: Curve, x: ChartAxis, y: ChartAxis) -> ChartLine:
-    xs = x.place(curve.steps).round(1)
-    ys, lows, highs = ((HEIGHT - y.place(v)).round(1) for v in (curve.mean, curve.low, curve.high))
+    xs, heights = x.place(curve.steps).round(1), _drawable([curve.mean, curve.low, curve.high])
+    ys, lows, highs = (HEIGHT - y.place(heights)).round(1)
     drawn = np.flatnonzero(np.isfinite(ys))
     path, band, dots = [], [], []
     # The line breaks where a value is missing.
@@ -105,7 +120,7 @@ def _line(phase: str, curve: Curve, x: ChartAxis, y: ChartAxis) -> ChartLine:
 
 
 def _points(xs: Floats, ys: Floats) -> str:
-    return " ".join(f"{x:g},{y:g}" for x, y in zip(xs, ys, strict=True))
+    return " ".join(f"{x:g},{y:g}" for x, y in zip(xs.tolist(), ys.tolist(), strict=True))
 
 
 def _tick_text(value: float) -> str:

@@ -1,0 +1,166 @@
+"""The pages that only read jobs, and so serve a cluster and local folders alike."""
+
+import asyncio
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from starlette.responses import Response
+
+from grouphead.errors import InputError
+from grouphead_service import comparison, transfer
+from grouphead_service.errors import NotFoundError
+from grouphead_service.status import JobStatus, Role, State
+from grouphead_service.web import figures
+from grouphead_service.web.downloads import Tail, read_tail, send_file, shown_as
+from grouphead_service.web.runs import Runs, Search
+from grouphead_service.web.visits import Page, Visit, go_to
+
+_GLANCE_BYTES = 2 << 10
+_LOG_BYTES = 128 << 10
+_SEARCH_TERMS = 16
+_SETTINGS_SHOWN = 300
+
+
+class JobPages:
+    """`summary` gives the cluster's figures for the front page."""
+
+    def __init__(self, runs: Runs, summary: Callable[[], Mapping[str, Any]] | None = None) -> None:
+        self._runs, self._summary = runs, summary
+
+    def pages(self) -> list[Page]:
+        return [
+            Page("/", self._list),
+            Page("/compare", self._compare),
+            Page("/jobs/{job}", self._overview),
+            Page("/jobs/{job}/logs", self._logs),
+            Page("/jobs/{job}/net", self._net),
+            Page("/jobs/{job}/settings", self._settings),
+            Page("/jobs/{job}/files", self._files),
+            Page("/jobs/{job}/files/{name:path}", self._file),
+        ]
+
+    async def _list(self, visit: Visit) -> Response:
+        jobs: Sequence[JobStatus]
+        query, state, jobs, after, problem = visit.query("q"), visit.query("state"), (), "", ""
+        if re.fullmatch("[0-9a-f]{12}", query):
+            return go_to(f"/jobs/{query}")
+        try:
+            jobs, after = await self._runs.find(_search(query, state, visit.query("after")))
+        except InputError as error:
+            problem = str(error)
+        return await visit.page(
+            "jobs.html",
+            400 if problem else 200,
+            jobs=jobs,
+            query=query,
+            state=state,
+            after=after,
+            is_later=bool(visit.query("after")),
+            problem=problem,
+            summary=self._summary and self._summary(),
+        )
+
+    async def _overview(self, visit: Visit) -> Response:
+        job = await self._runs.status(visit.caller, visit.job_id)
+        charts = await figures.job_figures(
+            await self._runs.series(visit.caller, job.id), job.max_iter
+        )
+        log = await self._log(visit, job, 0, _GLANCE_BYTES) if _owns(visit, job) else None
+        return await _tab(visit, "overview", job, charts=charts, log=log)
+
+    async def _logs(self, visit: Visit) -> Response:
+        job = await self._runs.status(visit.caller, visit.job_id)
+        rank = transfer.log_rank(f"logs/rank-{visit.query('rank') or 0}.log")
+        if rank is None:
+            raise InputError("the rank must be a whole number")
+        files = await self._runs.files(visit.caller, job.id)
+        ranks = sorted(each for each in map(transfer.log_rank, files) if each is not None)
+        log = await self._log(visit, job, rank, _LOG_BYTES)
+        return await _tab(visit, "logs", job, log=log, rank=rank, ranks=ranks)
+
+    async def _log(self, visit: Visit, job: JobStatus, rank: int, size: int) -> Tail:
+        try:
+            path = await self._runs.path(visit.caller, job.id, transfer.log_path(rank))
+        except NotFoundError:
+            return Tail()
+        return await asyncio.to_thread(read_tail, path, size)
+
+    async def _net(self, visit: Visit) -> Response:
+        job = await self._runs.status(visit.caller, visit.job_id)
+        file = await self._runs.job_file(visit.caller, job.id)
+        net = await asyncio.to_thread(figures.net_picture, file.values)
+        return await _tab(visit, "net", job, net=net)
+
+    async def _settings(self, visit: Visit) -> Response:
+        job = await self._runs.status(visit.caller, visit.job_id)
+        file, groups = await self._runs.job_file(visit.caller, job.id), dict[str, Any](job={})
+        rest = {
+            key: each for key, each in file.values.items() if key not in ("net", "format_version")
+        }
+        for key, value in comparison.settings(rest).items():
+            group, dot, name = key.partition(".")
+            if value != []:
+                groups.setdefault(group if dot else "job", {})[name or key] = value
+        return await _tab(visit, "settings", job, groups=groups, text=file.text)
+
+    async def _files(self, visit: Visit) -> Response:
+        job = await self._runs.status(visit.caller, visit.job_id)
+        files = await self._runs.files(visit.caller, job.id)
+        return await _tab(visit, "files", job, files=files, shown_as=shown_as)
+
+    async def _file(self, visit: Visit) -> Response:
+        name = visit.request.path_params["name"]
+        path = await self._runs.path(visit.caller, visit.job_id, name)
+        return await send_file(path, name, wants_download=bool(visit.query("download")))
+
+    async def _compare(self, visit: Visit) -> Response:
+        caller, ids = visit.caller, dict.fromkeys(visit.request.query_params.getlist("id"))
+        if len(ids) > figures.COLORS:
+            raise InputError(f"that is {len(ids)} jobs; compare up to {figures.COLORS} at a time")
+        found = [await self._runs.status(caller, each) for each in ids]
+        jobs = list({job.id: job for job in found}.values())
+        series = [
+            (f"{job.name[:40]} {job.id[:4]}", await self._runs.series(caller, job.id))
+            for job in jobs
+        ]
+        own = [job.id for job in jobs if _owns(visit, job)]
+        values = [(await self._runs.job_file(caller, each)).values for each in own]
+        differing = await asyncio.to_thread(comparison.differing_settings, values)
+        # A net of another shape differs in hundreds of keys, which would bury the solver's.
+        keys = sorted(differing[0] if own else (), key=lambda key: key.startswith("net.layers."))
+        return await visit.page(
+            "compare.html",
+            jobs=jobs,
+            charts=await figures.shared_figures(series, max((j.max_iter for j in jobs), default=0)),
+            results=list(dict.fromkeys(name for job in jobs for name in job.progress.test)),
+            settings=dict(zip(own, differing, strict=True)),
+            keys=keys[:_SETTINGS_SHOWN],
+            left_out=len(keys[_SETTINGS_SHOWN:]),
+        )
+
+
+def _owns(visit: Visit, job: JobStatus) -> bool:
+    """It decides only what a page offers. The actions check for themselves."""
+    return visit.caller.role is Role.ADMIN or visit.caller.name == job.owner
+
+
+async def _tab(visit: Visit, name: str, job: JobStatus, **values: Any) -> Response:
+    return await visit.page(f"job_{name}.html", job=job, tab=name, owns=_owns(visit, job), **values)
+
+
+def _search(query: str, state: str, after: str) -> Search:
+    if state and state not in set(State):
+        raise InputError(f"the state must be one of {', '.join(State)}")
+    terms = re.sub(r"\s*([<>]=?)\s*", r"\1", query[:1000]).split()
+    if len(terms) > _SEARCH_TERMS:
+        raise InputError(f"a search takes up to {_SEARCH_TERMS} terms")
+    owner, tags, where = "", [], []
+    for term in terms:
+        if term.startswith("owner:"):
+            owner = term.removeprefix("owner:")
+        elif re.search("[<>]", term):
+            where.append(term)
+        else:
+            tags.append(term.removeprefix("tag:"))
+    return Search([State(state)] if state else [], owner, tags, where, after)

@@ -1,0 +1,93 @@
+"""What the pages of jobs show, whether it comes from a coordinator or from local folders."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Protocol
+
+from grouphead.spec.job import JobSpec
+from grouphead.spec.yaml_text import parse_yaml
+from grouphead_service.auth.tokens import Caller
+from grouphead_service.coordinator.actions import UserActions
+from grouphead_service.coordinator.coordinator import Coordinator
+from grouphead_service.files.series import MetricSeries
+from grouphead_service.status import JobStatus, State
+
+PAGE_JOBS = 50
+
+
+@dataclass(frozen=True)
+class Search:
+    """Which jobs to list. `after` is the token of a later page."""
+
+    states: Sequence[State] = ()
+    owner: str = ""
+    tags: Sequence[str] = ()
+    where: Sequence[str] = ()
+    after: str = ""
+
+
+@dataclass(frozen=True)
+class JobFile:
+    """A resolved job, as text and as the mapping that the text holds."""
+
+    text: str = ""
+    values: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Runs(Protocol):
+    """Each method raises DeniedError for what the caller may not see."""
+
+    async def find(self, search: Search) -> tuple[Sequence[JobStatus], str]:
+        """Newest first, with the token of the next page."""
+
+    async def status(self, caller: Caller, job_id: str) -> JobStatus: ...
+
+    async def series(self, caller: Caller, job_id: str) -> Sequence[MetricSeries]: ...
+
+    async def job_file(self, caller: Caller, job_id: str) -> JobFile: ...
+
+    async def files(self, caller: Caller, job_id: str) -> Mapping[str, int]:
+        """Sizes by path."""
+
+    async def path(self, caller: Caller, job_id: str, name: str) -> Path:
+        """Where one of those files is, or would be."""
+
+
+class ClusterRuns:
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator = coordinator
+        self._actions = UserActions(coordinator)
+
+    async def find(self, search: Search) -> tuple[Sequence[JobStatus], str]:
+        page = PAGE_JOBS, search.after
+        return self._actions.page(search.states, search.owner, *page, search.tags, search.where)
+
+    async def status(self, caller: Caller, job_id: str) -> JobStatus:
+        return self._actions.status(caller, self._coordinator.jobs.find(job_id))
+
+    async def series(self, caller: Caller, job_id: str) -> Sequence[MetricSeries]:
+        return await self._actions.series(caller, job_id)
+
+    async def job_file(self, caller: Caller, job_id: str) -> JobFile:
+        """From the store, since a job that has not yet run has no files."""
+        job = self._actions.owned(caller, job_id, "read the settings of")
+        return await asyncio.to_thread(_from_wire, self._coordinator.store.spec(job)[0])
+
+    async def files(self, caller: Caller, job_id: str) -> Mapping[str, int]:
+        job = self._actions.owned(caller, job_id, "download from")
+        return await asyncio.to_thread(self._coordinator.require_files().outputs, job)
+
+    async def path(self, caller: Caller, job_id: str, name: str) -> Path:
+        job = self._actions.owned(caller, job_id, "download from")
+        return self._coordinator.require_files().output(job, name)
+
+
+@lru_cache(32)
+def _from_wire(spec: str) -> JobFile:
+    from grouphead.formats.job_files import dump_job
+
+    text = dump_job(JobSpec.from_wire(spec))
+    return JobFile(text, parse_yaml(text, "job.yaml").value)
