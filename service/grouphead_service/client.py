@@ -302,6 +302,8 @@ class Client:
         workers: int | None = None,
         device: str | None = None,
         max_iter: int | None = None,
+        epochs: float | None = None,
+        solver_patience: int | None = None,
         time_limit: float | str | None = None,
     ) -> JobStatus:
         """Queues a job that has ended, to go on from its last checkpoint.
@@ -315,6 +317,8 @@ class Client:
             "workers": workers,
             "device": device,
             "max_iter": max_iter,
+            "epochs": epochs,
+            "patience": solver_patience,
             "time_limit": seconds,
         }
         request = _message(jobs_pb2.ResumeJobRequest, job_id=job_id, **changes)

@@ -89,10 +89,20 @@ class Failure:
 
 
 @dataclass(frozen=True)
+class BestResult:
+    """The best `value` so far of the test `output` that `keep_best` names, and its `step`."""
+
+    output: str
+    value: float
+    step: int
+
+
+@dataclass(frozen=True)
 class Progress:
     """`step` counts finished steps. `test` is the latest evaluation.
 
     `data_summary` describes the job's sources for people. The coordinator does not store it.
+    A job that counts in `epochs` tells the `max_iter` that its data makes of them.
     """
 
     step: int = 0
@@ -100,6 +110,9 @@ class Progress:
     images_per_second: float | None = None
     test: Mapping[str, float] = field(default_factory=dict)
     data_summary: str = ""
+    epochs: float | None = None
+    max_iter: int = 0
+    best: BestResult | None = None
 
     def to_message(self) -> jobs_pb2.Progress:
         test = [jobs_pb2.Metric(name=name, value=value) for name, value in self.test.items()]
@@ -109,16 +122,23 @@ class Progress:
             images_per_second=self.images_per_second,
             test=test,
             data_summary=self.data_summary,
+            epochs=self.epochs,
+            max_iter=self.max_iter,
+            best=jobs_pb2.BestResult(**vars(self.best)) if self.best else None,
         )
 
     @classmethod
     def from_message(cls, message: jobs_pb2.Progress) -> Self:
+        best = message.best
         return cls(
             message.step,
             _optional(message, "loss"),
             _optional(message, "images_per_second"),
             {metric.name: metric.value for metric in message.test},
             message.data_summary,
+            _optional(message, "epochs"),
+            message.max_iter,
+            BestResult(best.output, best.value, best.step) if message.HasField("best") else None,
         )
 
 

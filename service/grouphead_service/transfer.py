@@ -12,6 +12,7 @@ from grouphead_service import limits
 
 JOB = "job.yaml"
 WEIGHTS = "weights.safetensors"
+BEST = "best.safetensors"
 METRICS = "metrics.jsonl"
 RECORDS = ("record.json", "kept-code.zip")
 CHECKPOINTS = "checkpoints"

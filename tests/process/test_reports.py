@@ -34,6 +34,7 @@ def test_only_a_collectives_error_counts_as_a_loss_that_a_restart_may_mend():
 
 def test_speed_counts_recent_steps_of_this_launch():
     trainer = SimpleNamespace(step=500, loss=None, test_results={}, data_summary="", now=0.0)
+    trainer.solver, trainer.best = SimpleNamespace(epochs=None), None
     meter = ProgressMeter(trainer, batch_size=10, clock=lambda: trainer.now)
 
     def speed(now, step):

@@ -608,6 +608,8 @@ class ResumeJobRequest(_message.Message):
     WORKERS_FIELD_NUMBER: _builtins.int
     DEVICE_FIELD_NUMBER: _builtins.int
     MAX_ITER_FIELD_NUMBER: _builtins.int
+    EPOCHS_FIELD_NUMBER: _builtins.int
+    PATIENCE_FIELD_NUMBER: _builtins.int
     TIME_LIMIT_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     workers: _builtins.int
@@ -615,6 +617,9 @@ class ResumeJobRequest(_message.Message):
     device: _builtins.str
     """"auto", "cpu" or "cuda"."""
     max_iter: _builtins.int
+    epochs: _builtins.float
+    """In place of `max_iter`, for a job that counts in epochs."""
+    patience: _builtins.int
     time_limit: _builtins.float
     """In seconds, and 0 for none. With or without it, the job's time counts from nothing again."""
     def __init__(
@@ -624,16 +629,22 @@ class ResumeJobRequest(_message.Message):
         workers: _builtins.int | None = ...,
         device: _builtins.str | None = ...,
         max_iter: _builtins.int | None = ...,
+        epochs: _builtins.float | None = ...,
+        patience: _builtins.int | None = ...,
         time_limit: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_device", b"_device", "_max_iter", b"_max_iter", "_time_limit", b"_time_limit", "_workers", b"_workers", "device", b"device", "max_iter", b"max_iter", "time_limit", b"time_limit", "workers", b"workers"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_device", b"_device", "_epochs", b"_epochs", "_max_iter", b"_max_iter", "_patience", b"_patience", "_time_limit", b"_time_limit", "_workers", b"_workers", "device", b"device", "epochs", b"epochs", "max_iter", b"max_iter", "patience", b"patience", "time_limit", b"time_limit", "workers", b"workers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_device", b"_device", "_max_iter", b"_max_iter", "_time_limit", b"_time_limit", "_workers", b"_workers", "device", b"device", "job_id", b"job_id", "max_iter", b"max_iter", "time_limit", b"time_limit", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_device", b"_device", "_epochs", b"_epochs", "_max_iter", b"_max_iter", "_patience", b"_patience", "_time_limit", b"_time_limit", "_workers", b"_workers", "device", b"device", "epochs", b"epochs", "job_id", b"job_id", "max_iter", b"max_iter", "patience", b"patience", "time_limit", b"time_limit", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__device: _TypeAlias = _typing.Literal["device"]  # noqa: Y015
     _WhichOneofArgType__device: _TypeAlias = _typing.Literal["_device", b"_device"]  # noqa: Y015
+    _WhichOneofReturnType__epochs: _TypeAlias = _typing.Literal["epochs"]  # noqa: Y015
+    _WhichOneofArgType__epochs: _TypeAlias = _typing.Literal["_epochs", b"_epochs"]  # noqa: Y015
     _WhichOneofReturnType__max_iter: _TypeAlias = _typing.Literal["max_iter"]  # noqa: Y015
     _WhichOneofArgType__max_iter: _TypeAlias = _typing.Literal["_max_iter", b"_max_iter"]  # noqa: Y015
+    _WhichOneofReturnType__patience: _TypeAlias = _typing.Literal["patience"]  # noqa: Y015
+    _WhichOneofArgType__patience: _TypeAlias = _typing.Literal["_patience", b"_patience"]  # noqa: Y015
     _WhichOneofReturnType__time_limit: _TypeAlias = _typing.Literal["time_limit"]  # noqa: Y015
     _WhichOneofArgType__time_limit: _TypeAlias = _typing.Literal["_time_limit", b"_time_limit"]  # noqa: Y015
     _WhichOneofReturnType__workers: _TypeAlias = _typing.Literal["workers"]  # noqa: Y015
@@ -641,7 +652,11 @@ class ResumeJobRequest(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__device) -> _WhichOneofReturnType__device | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__epochs) -> _WhichOneofReturnType__epochs | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_iter) -> _WhichOneofReturnType__max_iter | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__patience) -> _WhichOneofReturnType__patience | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__time_limit) -> _WhichOneofReturnType__time_limit | None: ...
     @_typing.overload
@@ -1327,15 +1342,25 @@ class Progress(_message.Message):
     IMAGES_PER_SECOND_FIELD_NUMBER: _builtins.int
     TEST_FIELD_NUMBER: _builtins.int
     DATA_SUMMARY_FIELD_NUMBER: _builtins.int
+    EPOCHS_FIELD_NUMBER: _builtins.int
+    MAX_ITER_FIELD_NUMBER: _builtins.int
+    BEST_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     """Steps finished."""
     loss: _builtins.float
     images_per_second: _builtins.float
     data_summary: _builtins.str
     """The job's sources of samples, described for people. A list of jobs leaves it out."""
+    epochs: _builtins.float
+    """Of a job that counts in epochs: how many it has, and the steps that its data makes of them."""
+    max_iter: _builtins.int
     @_builtins.property
     def test(self) -> _containers.RepeatedCompositeFieldContainer[Global___Metric]:
         """The latest evaluation: "loss", then the net's scalar outputs."""
+
+    @_builtins.property
+    def best(self) -> Global___BestResult:
+        """The evaluation whose weights are in best.safetensors."""
 
     def __init__(
         self,
@@ -1345,21 +1370,53 @@ class Progress(_message.Message):
         images_per_second: _builtins.float | None = ...,
         test: _abc.Iterable[Global___Metric] | None = ...,
         data_summary: _builtins.str = ...,
+        epochs: _builtins.float | None = ...,
+        max_iter: _builtins.int = ...,
+        best: Global___BestResult | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_images_per_second", b"_images_per_second", "_loss", b"_loss", "images_per_second", b"images_per_second", "loss", b"loss"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_epochs", b"_epochs", "_images_per_second", b"_images_per_second", "_loss", b"_loss", "best", b"best", "epochs", b"epochs", "images_per_second", b"images_per_second", "loss", b"loss"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_images_per_second", b"_images_per_second", "_loss", b"_loss", "data_summary", b"data_summary", "images_per_second", b"images_per_second", "loss", b"loss", "step", b"step", "test", b"test"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_epochs", b"_epochs", "_images_per_second", b"_images_per_second", "_loss", b"_loss", "best", b"best", "data_summary", b"data_summary", "epochs", b"epochs", "images_per_second", b"images_per_second", "loss", b"loss", "max_iter", b"max_iter", "step", b"step", "test", b"test"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__epochs: _TypeAlias = _typing.Literal["epochs"]  # noqa: Y015
+    _WhichOneofArgType__epochs: _TypeAlias = _typing.Literal["_epochs", b"_epochs"]  # noqa: Y015
     _WhichOneofReturnType__images_per_second: _TypeAlias = _typing.Literal["images_per_second"]  # noqa: Y015
     _WhichOneofArgType__images_per_second: _TypeAlias = _typing.Literal["_images_per_second", b"_images_per_second"]  # noqa: Y015
     _WhichOneofReturnType__loss: _TypeAlias = _typing.Literal["loss"]  # noqa: Y015
     _WhichOneofArgType__loss: _TypeAlias = _typing.Literal["_loss", b"_loss"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__epochs) -> _WhichOneofReturnType__epochs | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__images_per_second) -> _WhichOneofReturnType__images_per_second | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__loss) -> _WhichOneofReturnType__loss | None: ...
 
 Global___Progress: _TypeAlias = Progress  # noqa: Y015
+
+@_typing.final
+class BestResult(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OUTPUT_FIELD_NUMBER: _builtins.int
+    VALUE_FIELD_NUMBER: _builtins.int
+    STEP_FIELD_NUMBER: _builtins.int
+    output: _builtins.str
+    value: _builtins.float
+    step: _builtins.int
+    def __init__(
+        self,
+        *,
+        output: _builtins.str = ...,
+        value: _builtins.float = ...,
+        step: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["output", b"output", "step", b"step", "value", b"value"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BestResult: _TypeAlias = BestResult  # noqa: Y015
 
 @_typing.final
 class Metric(_message.Message):

@@ -44,6 +44,11 @@ def evaluation_lines(status: JobStatus) -> list[str]:
     return [f"{' '.join(name.split())} {output.number(values[name])}" for name in names]
 
 
+def best_lines(status: JobStatus) -> list[str]:
+    best = status.progress.best
+    return [f"{best.output} {output.number(best.value)} at step {best.step}"] if best else []
+
+
 def as_json(status: JobStatus) -> dict[str, object]:
     progress, failure = status.progress, status.failure
     return {
@@ -60,7 +65,9 @@ def as_json(status: JobStatus) -> dict[str, object]:
         "failure": asdict(failure) if failure else None,
         "owner": status.owner,
         "priority": status.priority,
-        "max_iter": status.max_iter,
+        "max_iter": progress.max_iter or status.max_iter,
+        "epochs": progress.epochs,
+        "best": asdict(progress.best) if progress.best else None,
         "checkpoint_step": status.checkpoint_step,
         "submit_time": status.submit_time,
         "end_time": status.end_time,
@@ -82,6 +89,8 @@ def print_outcome(status: JobStatus, wants_json: bool, **more: object) -> None:
     elif status.state is State.SUCCEEDED:
         for line in evaluation_lines(status):
             output.print_result(line)
+        for line in best_lines(status):
+            output.say(f"Best: {line}. Those weights are in best.safetensors.")
 
 
 def tell_queued(status: JobStatus, wants_json: bool) -> None:
@@ -132,7 +141,14 @@ def progress_display(last_step: int, batch_size: int) -> Iterator[ShowProgress]:
 
 
 def describe_progress(progress: Progress, last_step: int, batch_size: int) -> str:
+    """A job whose workers must count its epochs has no `last_step` until they report."""
+    last_step = progress.max_iter or last_step
     parts = [f"step {progress.step}/{last_step}"]
+    if progress.epochs and last_step:
+        # Rounded down, so that only the last step shows the whole number.
+        tenths = math.floor(10 * progress.epochs * progress.step / last_step)
+        done = progress.epochs if progress.step == last_step else tenths / 10
+        parts.append(f"epoch {done:g}/{progress.epochs:g}")
     if progress.loss is not None:
         parts.append(f"loss {output.number(progress.loss)}")
     if speed := progress.images_per_second:
@@ -155,7 +171,7 @@ class _Lines:
     def __call__(self, progress: Progress) -> None:
         if progress.images_per_second is None or progress.step == self._shown_step:
             return
-        if time.monotonic() >= self._due or progress.step == self._last_step:
+        if time.monotonic() >= self._due or progress.step == (progress.max_iter or self._last_step):
             output.say(self._text(progress))
             self._shown_step, self._due = progress.step, time.monotonic() + _LINE_SECONDS
 
@@ -171,7 +187,9 @@ def _bar(text: Callable[[Progress], str], last_step: int) -> Iterator[ShowProgre
         *columns, console=terminal, refresh_per_second=5, redirect_stdout=False
     ) as bar:
         task = bar.add_task("starting", total=last_step)
-        yield lambda now: bar.update(task, completed=now.step, description=text(now))
+        yield lambda now: bar.update(
+            task, total=now.max_iter or last_step, completed=now.step, description=text(now)
+        )
 
 
 def announce(plan: "front.RunPlan", workers: str) -> None:

@@ -47,6 +47,7 @@ def summary(status: JobStatus) -> list[str]:
         "time": _time_used(status),
         "progress": [_progress(status)],
         "test": [f"{name} {output.number(x)}" for name, x in status.progress.test.items()],
+        "best": results.best_lines(status),
         "checkpoint": [] if status.checkpoint_step is None else [f"step {status.checkpoint_step}"],
         "workers": workers,
         "notes": [line for notice in status.notices for line in notice.splitlines()],
@@ -136,7 +137,7 @@ def _time_used(status: JobStatus) -> list[str]:
 def _progress(status: JobStatus) -> str:
     now = status.progress
     if status.state is not State.RUNNING:
-        now = Progress(now.step, now.loss)
+        now = Progress(now.step, now.loss, epochs=now.epochs)
     return results.describe_progress(now, status.max_iter, status.batch_size)
 
 

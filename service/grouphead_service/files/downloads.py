@@ -48,7 +48,7 @@ def download(paths: Collection[str], read: Reader, folder: Path, overwrite: bool
 
 
 def _holds_weights(path: str) -> bool:
-    return path == transfer.WEIGHTS or transfer.checkpoint_step(path) is not None
+    return path in (transfer.WEIGHTS, transfer.BEST) or transfer.checkpoint_step(path) is not None
 
 
 def _is_damaged(staging: Path, path: str) -> bool:

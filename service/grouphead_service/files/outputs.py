@@ -15,7 +15,13 @@ from grouphead_service.store.database import Store
 from grouphead_service.store.records import AttemptId, CheckpointRecord, Job
 from grouphead_service.transfer import File
 
-_NEVER_REFUSED = (transfer.JOB, transfer.WEIGHTS, transfer.METRICS, *transfer.RECORDS)
+_NEVER_REFUSED = (
+    transfer.JOB,
+    transfer.WEIGHTS,
+    transfer.BEST,
+    transfer.METRICS,
+    *transfer.RECORDS,
+)
 
 
 class OutputReceiver:

@@ -9,6 +9,7 @@ from pathlib import PurePosixPath
 
 from grouphead.errors import InputError
 from grouphead.spec.job import JobSpec
+from grouphead.spec.solver import SolverSpec
 from grouphead_api.v1 import jobs_pb2
 from grouphead_service import limits
 from grouphead_service.errors import DeniedError, StateError
@@ -75,21 +76,51 @@ def readmit(job: Job, wire_spec: str, request: jobs_pb2.ResumeJobRequest) -> tup
         resources["device"] = request.device
     if request.HasField("time_limit"):
         resources["time_limit"] = request.time_limit or None
-    max_iter = request.max_iter if request.HasField("max_iter") else job.max_iter
-    step = job.checkpoint_step or 0
-    if max_iter < step or (job.state is State.SUCCEEDED and max_iter <= job.max_iter):
-        raise StateError(f"job {job.id} has reached step {step}; give a --max-iter above that")
+    step, solver = job.checkpoint_step or 0, _extended(job, spec.solver, request)
     changes = {
         "resources": spec.resources.model_copy(update=resources),
-        "solver": spec.solver.model_copy(update={"max_iter": max_iter}),
+        "solver": solver,
     }
     # A copy is not validated, but what comes from the wire is.
     new = JobSpec.from_wire(spec.model_copy(update=changes).to_wire())
     new.require_whole_shards()
-    jump = describe_rate_jump(spec.solver, new.solver, step)
+    max_iter = new.solver.max_iter
+    jump = describe_rate_jump(
+        spec.solver.model_copy(update={"max_iter": job.max_iter}), new.solver, step
+    )
     job = replace(job, demand=_demand(new), max_iter=max_iter, notices=(jump,) if jump else ())
     terms = replace(job.terms, time_limit=new.resources.time_limit)
     return replace(job, terms=terms), new.to_wire()
+
+
+def _extended(job: Job, old: SolverSpec, request: jobs_pb2.ResumeJobRequest) -> SolverSpec:
+    """With other `epochs`, `max_iter` is an estimate or zero until the workers count the data."""
+    max_iter, epochs, step = job.max_iter, old.epochs, job.checkpoint_step or 0
+    if request.HasField("epochs"):
+        if request.HasField("max_iter") or not 0 < request.epochs < 2**31:
+            raise InputError("give either --max-iter, or --epochs with a number above 0")
+        epochs = request.epochs
+        max_iter = math.ceil(min(max_iter * epochs / old.epochs, 2**31)) if old.epochs else 0
+    elif request.HasField("max_iter"):
+        max_iter, epochs = request.max_iter, None
+    patience = request.patience if request.HasField("patience") else old.patience
+    new = old.model_copy(update={"max_iter": max_iter, "epochs": epochs, "patience": patience})
+    has_succeeded = job.state is State.SUCCEEDED
+    if has_succeeded and old.patience and job.progress.step < job.max_iter:
+        if (patience or 0) <= old.patience:
+            raise StateError(
+                f"job {job.id} stopped early at step {step}; "
+                f"give a --solver-patience above {old.patience}"
+            )
+        has_succeeded = False
+    if new.is_length_known and (max_iter < step or (has_succeeded and max_iter <= job.max_iter)):
+        fix = (
+            f"more --epochs than {old.epochs:g}"
+            if epochs and old.epochs
+            else "a --max-iter above that"
+        )
+        raise StateError(f"job {job.id} has reached step {step}; give {fix}")
+    return new
 
 
 def within_limits(job: Job, allowed: UserLimits) -> Job:

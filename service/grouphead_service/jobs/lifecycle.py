@@ -78,7 +78,7 @@ def reported(job: Job, rank: int, progress: Progress | None, notices: Iterable[s
         return job
     job = _with_worker(job, rank, stage=WorkerStage.TRAINING, step=progress.step)
     if rank == 0:
-        job = replace(job, progress=progress)
+        job = replace(job, progress=progress, max_iter=progress.max_iter or job.max_iter)
     if job.phase is AttemptPhase.JOINING and all(
         each.stage is not WorkerStage.BUILT for each in job.workers
     ):

@@ -69,8 +69,9 @@ class AgentService(cluster_pb2_grpc.AgentServiceServicer):
         if job.workers[0].slot.host == request.host:
             growing = filter(transfer.only_grows, held)
             response.continued.extend(path for path in growing if transfer.log_rank(path) is None)
-            # Rank 0 compares its data and code with those of the attempts before.
-            response.continued.extend(path for path in transfer.RECORDS if path in held)
+            # Rank 0 compares its data, code and results with those of the attempts before.
+            earlier = (*transfer.RECORDS, transfer.BEST)
+            response.continued.extend(path for path in earlier if path in held)
         return response
 
     async def ExchangeKeys(

@@ -24,3 +24,11 @@ def test_progress_gives_the_time_left():
     text = results.describe_progress(Progress(100, 0.25, 640.0), last_step=1000, batch_size=64)
     assert text == "step 100/1000  loss 0.2500  640 images/s  0:01:30 left"
     assert results.describe_progress(Progress(), 1000, 64) == "step 0/1000"
+
+
+def test_progress_shows_the_epoch_once_the_workers_have_counted_the_data():
+    lines = [
+        results.describe_progress(Progress(step, epochs=3, max_iter=300), 0, 64)
+        for step in (299, 300)
+    ]
+    assert lines == ["step 299/300  epoch 2.9/3", "step 300/300  epoch 3/3"]

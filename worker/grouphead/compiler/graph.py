@@ -13,6 +13,7 @@ from grouphead.layers.data import DataLayer, FileData, HDF5Output
 from grouphead.layers.external import Input, Python
 from grouphead.layers.registry import as_meant, create_layers, layer_type_of
 from grouphead.spec.net import LayerSpec, NetSpec, Phase
+from grouphead.spec.patterns import is_selected
 
 SOURCE_LAYER = "(data)"
 """The name of the Input layer that stands for a job's data source."""
@@ -26,6 +27,7 @@ class Node:
     `factor` is another, of one number, by which the first top is multiplied. With `spans_batch`,
     its random numbers in each shard carry on from those in the last.
     `step` is a third, which holds the number of steps so far.
+    One that `is_frozen` learns nothing, and uses its running statistics without moving them.
     """
 
     position: int
@@ -41,6 +43,7 @@ class Node:
     step: Value | None = None
     spans_batch: bool = False
     is_from_caffe: bool = False
+    is_frozen: bool = False
 
     @property
     def name(self) -> str:
@@ -133,6 +136,7 @@ def build_graph(net: NetSpec, phase: Phase, source: Mapping[str, Shape] | None =
             zip(specs, layers, _random_streams(specs, phase), strict=True)
         )
     )
+    nodes = tuple(_frozen(node) if is_selected(net.freeze, node.name) else node for node in nodes)
     inputs = [top for node in nodes if node.is_input for top in node.tops]
     fed = {value: source[value.name] for value in inputs if value.name in source}
     outputs = tuple(value for value in wiring.outputs if value not in fed)
@@ -155,6 +159,18 @@ def with_traced_layers(graph: Graph) -> Graph:
         for node in graph.nodes
     )
     return graph if nodes == graph.nodes else replace(graph, nodes=nodes)
+
+
+def _frozen(node: Node) -> Node:
+    """A layer with running statistics runs as in a test. Dropout and the like stay as they are."""
+    if type(node.layer).retention is LayerType.retention:
+        return replace(node, is_frozen=True)
+    spec, layer = node.spec, node.layer
+    if "use_global_stats" in spec.options:
+        stored = {"use_global_stats": True}
+        spec = spec.model_copy(update={"options": spec.options | stored})
+        layer = layer.model_copy(update=stored)
+    return replace(node, spec=spec, layer=layer, phase=Phase.TEST, is_frozen=True)
 
 
 def _checked(specs: Sequence[LayerSpec]) -> Iterator[LayerSpec]:

@@ -150,6 +150,9 @@ def _entry(claims: Sequence[_Claim], default_filler: Filler) -> StoredParameter:
             "param",
             owner.index,
         )
+    # What two layers share cannot stay as it is in only one of them.
+    if any(claim.node.is_frozen for claim in claims):
+        lr_mult = 0
     return StoredParameter(
         owner=owner.node,
         index=owner.index,

@@ -28,7 +28,7 @@ from grouphead.ir.wiring import Value
 from grouphead.layers.registry import declared_layer
 from grouphead.runs.contents import is_half_replaced, is_run_file
 from grouphead.runs.folder import OutputFolder
-from grouphead.runs.newest_weights import newest_weights
+from grouphead.runs.newest_weights import chosen_weights
 from grouphead.runs.record import Record, SourceRecord
 from grouphead.runtime.net import Net
 from grouphead.spec.base import Origin
@@ -197,8 +197,11 @@ def _from_folder(folder: OutputFolder, weights: Path | None) -> _Stored:
     document = parse_yaml(read_text(folder.job), str(folder.job))
     where = document.origin.at("data")
     data = validate(DataSpec, document.value.get("data") or {}, where)
-    if weights is None:
-        weights, values = newest_weights(folder, job.solver.max_iter)
+    record = Record.read(folder.path) or Record(sources=())
+    if weights is None or (str(weights) in ("best", "last") and not weights.is_file()):
+        max_iter = (record.max_iter or 0) if job.solver.epochs else job.solver.max_iter
+        choice = None if weights is None else str(weights)
+        weights, values = chosen_weights(folder, job.solver, max_iter, choice)
     else:
         values = read_weights(weights)
     net, source = job.net_in(Phase.TEST), data.test_source or data.train
@@ -207,11 +210,11 @@ def _from_folder(folder: OutputFolder, weights: Path | None) -> _Stored:
     return _Stored(
         net,
         values,
-        (folder.job, folder.weights, weights),
+        (folder.job, folder.weights, folder.best, weights),
         source=source,
         where=part_origin(data, "test" if data.test else "train", where),
         batch=job.samples_per_shard,
-        record=Record.read(folder.path) or Record(sources=()),
+        record=record,
         replaces_layers=data.test is not None or not job.num_test_nets,
     )
 

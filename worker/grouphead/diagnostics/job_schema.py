@@ -51,6 +51,10 @@ def _job_schema() -> Schema:
     definitions["Layer"] = _layer(definitions, options)
     definitions["Net"] = _net(definitions.pop("NetSpec"))
     definitions["SolverSpec"] |= _usual_values()
+    definitions["SolverSpec"]["required"].remove("max_iter")
+    definitions["SolverSpec"]["allOf"] = [
+        {"if": {"required": ["epochs"]}, "else": {"required": ["max_iter"]}}
+    ]
     del definitions["Origin"]
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
@@ -91,7 +95,7 @@ def _layer(definitions: dict[str, Schema], options: dict[str, Schema]) -> Schema
 def _net(declared: Schema) -> Schema:
     layers = {"type": "array", "minItems": 1, "items": _reference("Layer")}
     properties = declared["properties"]
-    shared = {key: properties[key] for key in ("python_path", "fork")}
+    shared = {key: properties[key] for key in ("python_path", "fork", "freeze")}
     built = {
         "properties": {
             "builder": {"type": "string", "description": "module:function", "pattern": ":"},

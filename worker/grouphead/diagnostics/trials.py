@@ -14,6 +14,10 @@ def trial_of(job: JobSpec, steps: int, scratch: Path, snapshot: int = 0) -> JobS
     """It has no test net, and writes no file outside its output folder and `scratch`."""
     solver = {
         "max_iter": steps,
+        "epochs": None,
+        "keep_best": None,
+        "patience": None,
+        "lr_policy": "fixed" if job.solver.lr_policy == "plateau" else job.solver.lr_policy,
         "average_loss": 1,
         "snapshot": snapshot,
         "snapshot_prefix": None,

@@ -22,6 +22,7 @@ from grouphead.spec.files import StrPath, expand_path, read_text
 from grouphead.spec.job import JobSpec
 from grouphead.spec.net import NetSpec
 from grouphead.spec.overrides import Override
+from grouphead.spec.solver import STEPS_FOR_EPOCHS
 from grouphead.spec.yaml_text import format_yaml
 
 if TYPE_CHECKING:
@@ -60,6 +61,10 @@ def _load_job(
 def dump_job(job: JobSpec) -> str:
     """The job as one file, with its net inside, that `load_job` reads back from any folder."""
     written = job.model_dump(mode="json", exclude={"origin", "net", "data"}, exclude_none=True)
+    # They would go stale in a copy whose data, batch or epochs are changed.
+    written["solver"] = {
+        k: v for k, v in written["solver"].items() if k not in job.solver.derived_keys
+    }
     written["data"] = {
         name: {"format": source.format} | source.model_dump(mode="json", exclude_defaults=True)
         for name, source in job.data
@@ -101,7 +106,7 @@ def _read_job(
         if _needs_the_net_read(override, document):
             net_overrides.append(override)
         else:
-            document = override.apply(document)
+            document = override.apply(_without_rival(document, override))
     search = (
         SearchPath(path.parent, is_resolved=True)
         if is_resolved(document)
@@ -121,6 +126,23 @@ def _read_job(
             "weights": _resolve_weights(job, search.folder, needs_weights),
             "data": resolve_data(data, job.origin.at("data"), search),
         }
+    )
+
+
+def _without_rival(job: Document, override: Override) -> Document:
+    """To set `epochs` is to give up the file's `max_iter`, and likewise the other way round."""
+    solver = job.value.get("solver")
+    if len(override.path) != 2 or override.path[0] != "solver" or not isinstance(solver, dict):
+        return job
+    if override.value.value is None:
+        return job
+    key = override.path[1]
+    rivals = [epochs for epochs, steps in STEPS_FOR_EPOCHS.items() if key in steps]
+    interval = job.origin.at("solver", "test_interval")
+    if key == "epochs" and "max_iter" in solver and interval.file == job.origin.file:
+        rivals.append("test_interval")  # It was chosen for another length.
+    return job.with_item(
+        "solver", job.at("solver").without(*rivals, *STEPS_FOR_EPOCHS.get(key, ()))
     )
 
 
@@ -149,7 +171,9 @@ def _needs_the_net_read(override: Override, job: Document) -> bool:
     if isinstance(net, dict):
         own = ("builder", "path", "args", "python_path", "fork", "layer_types")
         return ("builder" in net or "path" in net) and override.path[1] not in own
-    return isinstance(net, str) or (isinstance(net, list) and override.path[1] == "layers")
+    return isinstance(net, str) or (
+        isinstance(net, list) and override.path[1] in ("layers", "freeze")
+    )
 
 
 def _read_net(document: Document, overrides: Sequence[Override], search: SearchPath) -> NetSpec:

@@ -14,7 +14,8 @@ from grouphead.spec.base import Origin
 from grouphead.spec.data import PythonSource
 from grouphead.spec.documents import Document
 from grouphead.spec.job import JobSpec
-from grouphead.spec.net import NetSpec
+from grouphead.spec.net import NetSpec, check_freeze
+from grouphead.spec.solver import STEPS_FOR_EPOCHS
 from grouphead.spec.validation import describe, validate
 from grouphead.spec.yaml_text import parse_yaml
 
@@ -42,6 +43,7 @@ def parse_job(text: str, folder: str, uploads: Collection[str]) -> JobSpec:
         return {"python_path": tuple(dict.fromkeys((*given, *own)))}
 
     net, origin = read_listed_net(document.at("net")), job.origin.at("data")
+    check_freeze(net)
     start = _absolute(job.data.folder, folder, origin.at("folder")) if job.data.folder else folder
     data: dict[str, Any] = {"folder": start or "/"}
     for name, source in job.data:
@@ -105,6 +107,8 @@ def validate_settings(document: Document, default_name: str) -> JobSpec:
         if value is not None or key not in JobSpec.model_fields
     }
     origin = document.origin
+    if isinstance(settings.get("solver"), dict):
+        _require_one_unit(document.at("solver"))
     if "net" in settings:
         settings["net"] = NetSpec(layers=())
         origin = origin.with_parts(origin.parts | {"net": origin.at("net").with_parts({})})
@@ -127,3 +131,10 @@ def _absolute(path: str, folder: str, origin: Origin) -> str:
             origin.locate(),
         )
     return posixpath.normpath(posixpath.join(folder, path))
+
+
+def _require_one_unit(solver: Document) -> None:
+    given = {key for key, value in solver.value.items() if value is not None}
+    for epochs, steps in STEPS_FOR_EPOCHS.items():
+        if epochs in given and (both := given.intersection(steps)):
+            raise solver.error(f"{epochs} stands in for {min(both)}; keep one of them", epochs)

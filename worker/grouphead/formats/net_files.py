@@ -20,7 +20,7 @@ from grouphead.spec.base import Name, Origin, Repeated, Spec
 from grouphead.spec.documents import Document, from_python
 from grouphead.spec.files import StrPath, expand_path, read_text
 from grouphead.spec.forks import ForkName, fork_of_environment
-from grouphead.spec.net import NetSpec
+from grouphead.spec.net import NetSpec, check_freeze
 from grouphead.spec.validation import validate
 from grouphead.spec.yaml_text import parse_yaml
 from grouphead.user_code.loading import describe_failure, import_user_object
@@ -70,6 +70,10 @@ class _Builder(Spec):
     args: dict[str, Any] = Field(default_factory=dict)
     fork: ForkName | None = None
     python_path: Repeated[Name] = ()
+
+
+class _Freeze(Spec):
+    freeze: Repeated[Name] | None
 
 
 def load_net(source: NetSource) -> NetSpec:
@@ -130,7 +134,19 @@ def _from_file(document: Document, search: SearchPath, types: Mapping[str, str])
     return _from_values(content, search)
 
 
+def _with_freeze(net: NetSpec, document: Document) -> NetSpec:
+    """It may stand beside any form of net, and replaces what a file or a builder says."""
+    given = {"freeze": document.with_text("freeze").value["freeze"]}
+    patterns = validate(_Freeze, given, document.origin).freeze or ()
+    origin = net.origin.with_parts(net.origin.parts | {"freeze": document.origin.at("freeze")})
+    net = net.model_copy(update={"freeze": patterns, "origin": origin})
+    check_freeze(net)
+    return net
+
+
 def _from_values(document: Document, search: SearchPath) -> NetSpec:
+    if isinstance(document.value, dict) and "freeze" in document.value:
+        return _with_freeze(_from_values(document.without("freeze"), search), document)
     if isinstance(document.value, dict) and "path" in document.value:
         file = validate(_NetFile, document.with_text("path").value, document.origin)
         search = replace(search, modules=search.python_path(file.python_path))

@@ -1,7 +1,7 @@
 """A net's parameters by layer name, in a safetensors file or a caffemodel, binary or HDF5."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,11 +14,11 @@ from grouphead.formats.caffe.hdf5 import MAX_BLOBS, is_hdf5, read_hdf5_weights, 
 from grouphead.formats.tensor_files import glance_at, is_safetensors, read_tensors, write_tensors
 from grouphead.spec.files import StrPath, expand_path, open_file
 
-__all__ = ["Weights", "read_weights", "weights_step", "write_weights"]
+__all__ = ["Weights", "checkpoint_weights", "read_weights", "weights_step", "write_weights"]
 
 _VERSION_KEY, _VERSION = "grouphead_weights_version", "1"
-_CHECKPOINT_VERSIONS = ("1", "2")
-_CHECKPOINT_KEY, _CHECKPOINT_PREFIX = "grouphead_checkpoint_version", "weights/"
+_CHECKPOINT_VERSIONS = ("1", "2", "3")
+_CHECKPOINT_KEY = "grouphead_checkpoint_version"
 _KEY = re.compile(r"(.*)/(0|[1-9][0-9]{0,8})", re.DOTALL)
 _TEXT = re.compile(rb"[\t\n\r -~\x80-\xff]{8,}|(\xff\xfe|\xfe\xff).*", re.DOTALL)
 _OTHER_KINDS = {
@@ -61,10 +61,12 @@ def write_weights(
     weights: Mapping[str, Sequence[NDArray[Any]]],
     step: int | None = None,
     define: Callable[[], Any] = lambda: None,
+    notes: Mapping[str, str] | None = None,
 ) -> None:
     """Publish a caffemodel, binary or HDF5, if the suffix says so, and otherwise safetensors.
 
-    `define` gives the net's NetParameter, which only a binary caffemodel holds.
+    `define` gives the net's NetParameter, which only a binary caffemodel holds. `notes` go into the
+    header of a safetensors file.
     """
     path = expand_path(path)
     if path.suffix.lower() == ".caffemodel":
@@ -78,9 +80,19 @@ def write_weights(
         for layer, blobs in weights.items()
         for index, blob in enumerate(blobs)
     }
-    write_tensors(
-        path, tensors, {_VERSION_KEY: _VERSION} | ({} if step is None else {"step": str(step)})
-    )
+    metadata = {_VERSION_KEY: _VERSION} | ({} if step is None else {"step": str(step)})
+    write_tensors(path, tensors, metadata | dict(notes or {}))
+
+
+def checkpoint_weights(keys: Iterable[str]) -> dict[str, str]:
+    """For each `<layer>/<i>`, its key in a checkpoint: that of its average, if it has one."""
+    parts = [key.partition("/") for key in keys]
+    return {
+        name: f"{kind}/{name}"
+        for wanted in ("weights", "average")
+        for kind, _, name in parts
+        if kind == wanted
+    }
 
 
 def _other_kind(start: bytes) -> str | None:
@@ -96,8 +108,7 @@ def _from_safetensors(path: StrPath) -> Weights:
     tensors, metadata = read_tensors(path)
     is_checkpoint = _CHECKPOINT_KEY in metadata
     if is_checkpoint:
-        keys = (key for key in tensors if key.startswith(_CHECKPOINT_PREFIX))
-        tensors = {key.removeprefix(_CHECKPOINT_PREFIX): tensors[key] for key in keys}
+        tensors = {name: tensors[key] for name, key in checkpoint_weights(tensors).items()}
     version = metadata.get(_CHECKPOINT_KEY if is_checkpoint else _VERSION_KEY, _VERSION)
     readable = _CHECKPOINT_VERSIONS if is_checkpoint else (_VERSION,)
     if version not in readable:

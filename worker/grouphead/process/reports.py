@@ -4,11 +4,15 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Mapping
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from grouphead.errors import GroupheadError, InputError
 from grouphead.host.shortage import describe_shortage
 from grouphead_api.v1 import jobs_pb2
+
+if TYPE_CHECKING:
+    from grouphead.spec.solver import SolverSpec
+    from grouphead.training.control.validation import Best
 
 _MAX_CHARACTERS = 20_000
 _WINDOW_SECONDS = 10.0
@@ -60,6 +64,10 @@ class Observable(Protocol):
     def test_results(self) -> Mapping[str, float]: ...
     @property
     def data_summary(self) -> str: ...
+    @property
+    def solver(self) -> "SolverSpec": ...
+    @property
+    def best(self) -> "Best | None": ...
 
 
 class ProgressMeter:
@@ -87,13 +95,20 @@ class ProgressMeter:
 
     def read(self) -> jobs_pb2.Progress:
         step, results = self._trainer.step, self._trainer.test_results
-        return jobs_pb2.Progress(
+        solver, best = self._trainer.solver, self._trainer.best
+        progress = jobs_pb2.Progress(
             step=step,
             loss=self._trainer.loss,
             images_per_second=self._speed(step),
             test=[jobs_pb2.Metric(name=name, value=value) for name, value in results.items()],
             data_summary=presentable(self._trainer.data_summary),
+            epochs=solver.epochs,
+            max_iter=solver.max_iter if solver.epochs else 0,
         )
+        if best is not None:
+            progress.best.output = presentable(best.output)
+            progress.best.value, progress.best.step = best.value, best.step
+        return progress
 
     def _speed(self, step: int) -> float | None:
         # Only readings at which the step moved count, so that slow steps give a steady figure.

@@ -1,12 +1,14 @@
 """A replica's state in one safetensors file.
 
 The tensors are `weights/<layer>/<i>`, `history/<layer>/<i>`, for the solvers that keep two
-`second_history/<layer>/<i>`, and `recent_losses`. The metadata holds the format's version, the
-step, the solver's type, whether the checkpoint is a timed one, and the digest of the run's code.
+`second_history/<layer>/<i>`, with an `ema` `average/<layer>/<i>`, and `recent_losses`. The
+metadata holds the format's version, the step, the solver's type, whether the checkpoint is a timed
+one, the digest of the run's code, and the `standing` of a run that follows a test output.
 
 The header's length is limited, so none of it grows with the layers' state. That is JSON in the
 tensor `state`, by net and layer. Its large arrays are `state/<n>`, and its small ones lie end to
 end in `small_arrays`. Format 1 had the JSON in the metadata, and a tensor for every array.
+Format 3 added the average. A checkpoint without one is still written as format 2.
 """
 
 import json
@@ -26,14 +28,15 @@ from grouphead.formats.kept_code import CODE_KEY
 from grouphead.formats.tensor_files import Tensors, glance_at, read_tensors, write_tensors
 from grouphead.ir.shapes import describe
 from grouphead.runtime.python.state import get_states, set_states
+from grouphead.training.control.standing import Standing
 from grouphead.training.replica import Replica
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 HISTORY_KINDS = ("history", "second_history")
 _VERSION_KEY = "grouphead_checkpoint_version"
 _TIMED_KEY = "timed"
 _SMALL_BYTES = 1 << 20
-_SAME_HISTORY = {"Nesterov": "SGD", "AdamW": "Adam"}
+_SAME_HISTORY = {"Nesterov": "SGD", "LARS": "SGD", "AdamW": "Adam", "LAMB": "Adam"}
 _CONTAINERS: Mapping[str, Any] = {"list": list, "tuple": tuple, "set": set}
 
 States = Mapping[str, Mapping[str, Any]]
@@ -55,6 +58,7 @@ class Checkpoint:
     where: Location | None = None
     is_timed: bool = False
     code: str = ""
+    standing: Standing | None = None
 
     @classmethod
     def of(cls, replica: Replica, *, borrow: bool = False) -> "Checkpoint":
@@ -70,17 +74,25 @@ class Checkpoint:
         `earlier` stands in for the present state of some nets' layers.
         """
         flat, step, solver_type = replica.flat, replica.step, replica.job.solver.type
-        copies = [replica.on_host_later(each, borrow) for each in (flat.data, replica.history)]
+        buffers = [
+            flat.data,
+            replica.history,
+            *[replica.average] * bool(replica.average.size and step),
+        ]
+        copies = [replica.on_host_later(each, borrow) for each in buffers]
+        size, standing = replica.history_size, replica.standing if replica.standing.output else None
         others = {"recent_losses": np.array(replica.recent_losses, np.float64)}
         states = encode_states(replica, others, earlier)
 
         def result() -> Checkpoint:
-            (weights, histories), tensors = (copy() for copy in copies), dict(others)
+            (weights, histories, *average), tensors = (copy() for copy in copies), dict(others)
             for entry in flat.offsets:
-                learned = _by_kind(histories, weights.size) if entry.is_learned else ()
+                learned = [*_by_kind(histories, size)] if entry.is_learned else []
+                if average and (entry.is_learned or entry.retention is not None):
+                    learned.append(("average", average[0]))
                 for kind, values in (("weights", weights), *learned):
                     tensors[f"{kind}/{entry.key}"] = flat.part(values, entry).reshape(entry.shape)
-            return cls(step, tensors, states, solver_type)
+            return cls(step, tensors, states, solver_type, standing=standing)
 
         return result
 
@@ -98,7 +110,11 @@ class Checkpoint:
                 )
             states = json.loads(metadata["state"]) if version == 1 else _unpack_state(tensors)
             step, code = int(metadata["step"]), metadata.get(CODE_KEY, "")
-            checkpoint = cls(step, tensors, states, metadata["solver"], where, code=code)
+            stood = metadata.get("standing")
+            standing = None if stood is None else Standing.model_validate_json(stood)
+            checkpoint = cls(
+                step, tensors, states, metadata["solver"], where, code=code, standing=standing
+            )
             checkpoint._check_whole()
         except NewerFormatError:
             raise
@@ -113,8 +129,9 @@ class Checkpoint:
         return checkpoint
 
     def write(self, path: Path) -> None:
+        has_average = any(key.startswith("average/") for key in self.tensors)
         metadata = {
-            _VERSION_KEY: str(FORMAT_VERSION),
+            _VERSION_KEY: str(FORMAT_VERSION if has_average else 2),
             "step": str(self.step),
             "solver": self.solver_type,
         }
@@ -122,6 +139,8 @@ class Checkpoint:
             metadata[_TIMED_KEY] = "true"
         if self.code:
             metadata[CODE_KEY] = self.code
+        if self.standing is not None:
+            metadata["standing"] = self.standing.model_dump_json()
         write_tensors(path, _pack_state(self.tensors, self.states), metadata)
 
     def restore(self, replica: Replica) -> None:
@@ -132,7 +151,9 @@ class Checkpoint:
         histories = np.zeros(replica.history.size, backend.dtype)
         for entry in flat.offsets:
             flat.part(weights, entry)[...] = self.tensors[f"weights/{entry.key}"].reshape(-1)
-            for kind, history in _by_kind(histories, weights.size):
+            for kind, history in (
+                _by_kind(histories, replica.history_size) if entry.is_learned else ()
+            ):
                 # A parameter that was frozen when the checkpoint was taken has no history yet.
                 flat.part(history, entry)[...] = np.ravel(
                     self.tensors.get(f"{kind}/{entry.key}", 0)
@@ -140,7 +161,9 @@ class Checkpoint:
         with replica.net.parameters.on_device():
             backend.upload(flat.data, weights)
             backend.upload(replica.history, histories)
-        replica.step = self.step
+            if replica.average.size:
+                backend.upload(replica.average, self._average(replica, weights))
+        replica.step, replica.standing = self.step, self.standing or Standing()
         replica.recent_losses.clear()
         replica.recent_losses.extend(np.ravel(self.tensors.get("recent_losses", ())).tolist())
         for evaluation in replica.evaluations:
@@ -162,6 +185,15 @@ class Checkpoint:
                 f"beginning again; {fix}"
             )
 
+    def _average(self, replica: Replica, weights: NDArray[Any]) -> NDArray[Any]:
+        """What has had none so far starts from its weights."""
+        average = weights[: replica.average.size].copy()
+        for entry in replica.flat.offsets:
+            is_averaged = entry.is_learned or entry.retention is not None
+            if is_averaged and (stored := self.tensors.get(f"average/{entry.key}")) is not None:
+                replica.flat.part(average, entry)[...] = stored.reshape(-1)
+        return average
+
     def check_solver(self, wanted: str) -> None:
         ours = self.solver_type
         if _SAME_HISTORY.get(ours, ours) != _SAME_HISTORY.get(wanted, wanted):
@@ -180,7 +212,7 @@ class Checkpoint:
                 decode(state, self.tensors)
         for key, tensor in self.tensors.items():
             kind, _, parameter = key.partition("/")
-            if kind in HISTORY_KINDS:
+            if kind in (*HISTORY_KINDS, "average"):
                 is_sound = tensor.size == self.tensors[f"weights/{parameter}"].size
             else:
                 is_sound = kind in ("weights", "state", "recent_losses")

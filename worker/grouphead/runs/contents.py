@@ -29,7 +29,7 @@ _CHECKPOINTS = r"checkpoints/step-[0-9]+\.safetensors"
 _RESULTS = (r"metrics\.jsonl", r"weights\.safetensors")
 _REPORT = r"report\.html"
 _RECORD = r"record\.json"
-_OPTIONAL = (r"logs/caffe\.log", r"logs/trace\.json")
+_OPTIONAL = (r"best\.safetensors", r"logs/caffe\.log", r"logs/trace\.json")
 _OTHERS = (
     r"logs/failure\.txt",
     r"logs/job-until-step-[0-9]+\.yaml",
@@ -42,6 +42,7 @@ _SUBFOLDERS = ("checkpoints", "tensorboard", LOGS)
 _SIGNATURES = {
     "metrics.jsonl": rb'\A(\{"step": [0-9]+, "phase"|\0|\Z)',
     "weights.safetensors": rb'"grouphead_weights_version"',
+    "best.safetensors": rb'"best_output"',
     "report.html": rb" Grouphead</title>",
     "rank-0.log": rb" INFO (rank 0 of|failed)|\A\Z",
     "caffe.log": rb"\A(I[0-9 :.]+ \w+\.cpp:0\]|\0|\Z)",
@@ -98,7 +99,7 @@ def has_copied_job(folder: Path) -> bool:
 def find_foreign(folder: Path, optional: Collection[Path] = ()) -> Path | None:
     """A file that a run would replace or add to, but that is not from the folder's run.
 
-    `optional` are those of caffe.log and trace.json that the new run writes.
+    `optional` are those of best.safetensors, caffe.log and trace.json that the new run writes.
     """
     if os.path.lexists(job := folder / JOB) and not _is_resolved(job):
         return job

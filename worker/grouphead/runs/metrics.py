@@ -45,8 +45,8 @@ class MetricsWriter(Hook):
 
     def after_evaluation(self, results: dict[str, float]) -> None:
         if results and not self.has_test_row:
-            step = self._replica.step
-            self._add(step, "test", learning_rate(self._spec, max(step - 1, 0)), results)
+            step, drops = self._replica.step, self._replica.standing.drops
+            self._add(step, "test", learning_rate(self._spec, max(step - 1, 0), drops), results)
 
     def end(self, loop: Loop, finished: bool) -> None:
         self.write_report(loop.communicator.size)

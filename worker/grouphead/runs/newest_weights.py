@@ -1,4 +1,4 @@
-"""Finds the newest weights in an output folder, whether its run finished, stopped or died."""
+"""Finds the best or the newest weights in an output folder, however its run ended."""
 
 import logging
 from pathlib import Path
@@ -9,11 +9,39 @@ from grouphead.errors import InputError
 from grouphead.formats.atomic import spare_name
 from grouphead.formats.digests import has_digest
 from grouphead.formats.tensor_files import glance_at
-from grouphead.formats.weights import Weights, read_weights, weights_step
+from grouphead.formats.weights import Weights, checkpoint_weights, read_weights, weights_step
+from grouphead.runs.best import read_best
 from grouphead.runs.folder import OutputFolder
 from grouphead.spec.files import open_file
+from grouphead.spec.solver import SolverSpec
 
 _LOG = logging.getLogger("grouphead")
+
+FINISHED_EARLY = "finished_early"
+"""A key in the header of the weights of a run that ran out of patience."""
+
+
+def chosen_weights(
+    folder: OutputFolder, solver: SolverSpec, max_iter: int, choice: str | None
+) -> tuple[Path, Weights]:
+    """`choice` is "best" or "last". Without one, a job with `keep_best` gives its best."""
+    if choice == "last" or not (choice or solver.keep_best):
+        return newest_weights(folder, max_iter)
+    if not folder.best.exists():
+        cause = "no evaluation has given one" if solver.keep_best else "it has no solver.keep_best"
+        if choice:
+            raise InputError(f'"{folder.path}" has no {folder.best.name}, since {cause}')
+        _LOG.warning(f"using the last weights, since the folder has no {folder.best.name}")
+        return newest_weights(folder, max_iter)
+    try:
+        weights = read_weights(folder.best)
+    except InputError as error:
+        raise InputError(f"{error}. For the last weights, give --weights last") from None
+    best = read_best(folder.path)
+    score = f", which had {best.output} {best.value:.4g} at step {best.step}" if best else ""
+    if not choice:
+        _LOG.warning(f'using "{folder.best}"{score}; for the last weights, give --weights last')
+    return folder.best, weights
 
 
 def newest_weights(folder: OutputFolder, max_iter: int) -> tuple[Path, Weights]:
@@ -46,7 +74,7 @@ def newest_weights(folder: OutputFolder, max_iter: int) -> tuple[Path, Weights]:
             f'"{folder.path}" has no {folder.weights.name} and no sound checkpoint, since its run '
             "has not finished; resume it, or give --weights"
         )
-    if own_step is not None and own_step < max_iter and weights_step(folder.weights) is not None:
+    if own_step is not None and own_step < max_iter and _is_unfinished(folder.weights):
         _LOG.warning(
             f"the run has not finished: these weights are of step {own_step} of {max_iter}"
         )
@@ -73,6 +101,13 @@ def set_other_weights_aside(folder: OutputFolder, step: int) -> None:
         f'the resume goes on from the checkpoint of step {step}, but "{path}" {cause}; that file '
         f"is kept as {aside.name}"
     )
+
+
+def _is_unfinished(path: Path) -> bool:
+    """Of weights from before `max_iter`."""
+    with glance_at(path) as file:
+        said = file.metadata() or {}
+    return "step" in said and FINISHED_EARLY not in said
 
 
 def _has_lost_metadata(path: Path) -> bool:
@@ -105,11 +140,12 @@ def _own_weights(folder: OutputFolder) -> Weights:
 
 def _holds(checkpoint: Path, weights: Weights) -> bool:
     """It reads up to the first difference. A shared blob is there under its owner alone."""
-    blobs = {f"weights/{name}/{i}": b for name, each in weights.items() for i, b in enumerate(each)}
+    blobs = {f"{name}/{i}": b for name, each in weights.items() for i, b in enumerate(each)}
     try:
         with glance_at(checkpoint) as file:
-            keys = blobs.keys() & file.keys()
-            pairs = ((file.get_tensor(key).astype(np.float32), blobs[key]) for key in keys)
+            stored = checkpoint_weights(file.keys())
+            keys = blobs.keys() & stored
+            pairs = ((file.get_tensor(stored[key]).astype(np.float32), blobs[key]) for key in keys)
             return bool(keys or not blobs) and all(a.tobytes() == b.tobytes() for a, b in pairs)
     except (InputError, TypeError):
         return False

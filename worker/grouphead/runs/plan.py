@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 import os
 import re
 import shlex
@@ -36,7 +37,8 @@ from grouphead.spec.net import Phase
 from grouphead.spec.schedule import describe_rate_jump
 from grouphead.spec.solver import SolverSpec
 from grouphead.spec.yaml_text import parse_yaml
-from grouphead.training.preparation import preflight
+from grouphead.training.control.checks import check_reach
+from grouphead.training.preparation import preflight, with_epochs_counted
 
 _LOG = logging.getLogger("grouphead")
 
@@ -47,7 +49,8 @@ _DECIDING_FIELDS = ("seed", "batch_size", "shard_size", "normalize_over", "data"
 _UPDATE_FIELDS = (
     *("type", "momentum", "momentum2", "rms_decay", "delta", "clip_gradients"),
     *("weight_decay", "regularization_type", "base_lr", "min_lr", "warmup_iter"),
-    *("lr_policy", "gamma", "power", "stepsize", "stepvalue"),
+    *("lr_policy", "gamma", "power", "stepsize", "stepvalue", "plateau_patience", "ema"),
+    *("lr_mult", "decay_mult", "decay_biases_and_norms", "trust_coefficient"),
 )
 """Those of the solver that decide an update. A `--set` of one is easily forgotten on a resume."""
 
@@ -190,8 +193,7 @@ def plan_run(
             _require_free(job, folder, overwrite)
     except OSError as error:
         raise _unwritable(folder.path, error) from None
-    preflight(job)
-    plan.job = job.with_shards_settled()
+    plan.job = preflight(job, is_trained=plan.step > 0).with_shards_settled()
     return plan
 
 
@@ -242,8 +244,10 @@ def _resumed(job: JobSpec, folder: OutputFolder) -> tuple[JobSpec, int, bool]:
         if folder.weights.exists():
             raise _would_lose_weights(folder, "no checkpoint, so a resume would start from nothing")
         return job, 0, False
+    job = with_epochs_counted(job)
     _check_resumable(job, checkpoint)
-    if (trained := weights_step(folder.weights) or 0) > job.solver.max_iter:
+    last_step = job.solver.max_iter if job.solver.is_length_known else math.inf
+    if (trained := weights_step(folder.weights) or 0) > last_step:
         raise _would_lose_weights(
             folder,
             f"no sound checkpoint of their step {trained}, so a resume would go from step "
@@ -259,11 +263,13 @@ def _resumed(job: JobSpec, folder: OutputFolder) -> tuple[JobSpec, int, bool]:
     changed = [key for key in _DECIDING_FIELDS if _differ(current.get(key), stored.get(key))]
     changed += ["net.fork"] * (job.net.fork != fork)
     changed += _changed_layers(job, current, stored)[:_MOST_NAMED]
-    before = _earlier_solver(stored, folder) or job.solver
+    frozen = net.get("freeze", []) if isinstance(net, dict) else []
+    changed += ["net.freeze"] * (list(job.net.freeze) != frozen)
+    before = _earlier_solver(stored, folder, job.solver) or job.solver
     moved = (key for key in _UPDATE_FIELDS if getattr(before, key) != getattr(job.solver, key))
     if changed := changed + [f"solver.{key}" for key in moved]:
         change = f"the job has changed in {', '.join(changed)}"
-        if checkpoint.step < job.solver.max_iter:
+        if checkpoint.step < last_step:
             _LOG.warning(f"the resume is inexact, since {change}")
         else:
             _LOG.warning(f"{change}, but no step is left, so the folder keeps the job that trained")
@@ -280,10 +286,14 @@ def _without_lost_weights(job: JobSpec) -> JobSpec:
     return job.model_copy(update={"weights": left or None})
 
 
-def _earlier_solver(stored: dict[str, object], folder: OutputFolder) -> SolverSpec | None:
+def _earlier_solver(
+    stored: dict[str, object], folder: OutputFolder, now: SolverSpec
+) -> SolverSpec | None:
     try:
         solver = SolverSpec.model_validate(stored.get("solver"))
-    except ValidationError:
+        if now.steps_per_epoch:
+            solver = solver.with_epoch_of(now.steps_per_epoch)
+    except (ValidationError, OverflowError):
         return None
     with suppress(InputError):  # Rank 0 tells of a damaged record.
         if (record := Record.read(folder.path)) and record.max_iter:
@@ -341,15 +351,15 @@ def _differ(ours: object, theirs: object) -> bool:
 
 def _check_resumable(job: JobSpec, checkpoint: Checkpoint) -> None:
     checkpoint.check_solver(job.solver.type)
-    if checkpoint.step > job.solver.max_iter:
-        raise InputError(
-            f"the run is at step {checkpoint.step}, past max_iter {job.solver.max_iter}; raise it",
-            job.origin.locate("solver", "max_iter"),
-        )
+    check_reach(job, checkpoint.step)
 
 
 def _require_nothing_foreign(job: JobSpec, folder: OutputFolder) -> None:
-    wanted = {folder.caffe_log: job.solver.caffe_log, folder.trace: job.trace}
+    wanted = {
+        folder.caffe_log: job.solver.caffe_log,
+        folder.trace: job.trace,
+        folder.best: job.solver.keep_best,
+    }
     if foreign := contents.find_foreign(folder.path, [path for path in wanted if wanted[path]]):
         raise InputError(
             f'"{foreign}" is not from a run, and a run would replace it; move it, or choose '

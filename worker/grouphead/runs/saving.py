@@ -111,7 +111,10 @@ class Saver(Hook):
             return
         self._join()
         self._check()
-        is_large = replica.flat.data.nbytes + replica.history.nbytes > LARGEST_CPU_COPY
+        is_large = (
+            sum(each.nbytes for each in (replica.flat.data, replica.history, replica.average))
+            > LARGEST_CPU_COPY
+        )
         waits = ends or (is_large and not replica.backend.device.is_gpu)
         if communicator.size > 1:
             # It comes before the comparison, so no rank can be past that and not find it.

@@ -4,16 +4,18 @@ import logging
 import operator
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from grouphead.backends.base import Backend
 from grouphead.backends.selection import open_backend
 from grouphead.comm.base import Communicator, SingleCommunicator
 from grouphead.compiler.segments import Keep
+from grouphead.compiler.weights import Weights
 from grouphead.errors import DeviceError, InputError
 from grouphead.formats.caffe.solver_jobs import is_caffe_solver, load_caffe_solver
 from grouphead.formats.job_files import load_job
+from grouphead.formats.weights import write_weights
 from grouphead.host.launchers import notice_copies
 from grouphead.runs.caffe_log import CaffeLog
 from grouphead.runs.caffe_snapshots import (
@@ -28,7 +30,9 @@ from grouphead.runtime.net import Net, net_over
 from grouphead.runtime.versions import InPlaceVersions
 from grouphead.spec.files import StrPath, expand_path
 from grouphead.spec.job import JobSpec
-from grouphead.training.hooks import Hook
+from grouphead.training.control.checks import check_frozen, check_patterns, require_evaluations
+from grouphead.training.control.validation import Best, Validator
+from grouphead.training.hooks import FinishEarly, Hook
 from grouphead.training.loop import Loop, is_test_due
 from grouphead.training.replica import Replica
 from grouphead.training.results import StepResult
@@ -42,8 +46,8 @@ class Solver:
 
     `job` is a job file or a Caffe solver file. Inputs that its data does not feed keep what the
     caller puts into `net.blobs`. As Caffe's solver does, it tests before a step at each
-    `test_interval`, into `test_results`, and it writes snapshots if there is a `snapshot_prefix`.
-    It writes no other files. `test_net` is the first of `test_nets`, or None.
+    `test_interval` or epoch, into `test_results`, and writes snapshots if there is a
+    `snapshot_prefix`. It writes no other files. `test_net` is the first of `test_nets`, or None.
     """
 
     _as_caffe = False
@@ -61,10 +65,15 @@ class Solver:
         notice_copies(os.environ, "a Solver", _log.warning)
         backend = _open(job, gpu) if device is None else open_backend(device)
         self._access = Access(backend)
-        self._spec = job.solver
+        require_evaluations(job)
+        check_patterns(job)
         with self._access():
             self._replica = Replica(job, backend, keep, as_caffe=self._as_caffe)
             self._stepper = self._stepper_class(self._replica, self._connect())
+        self._spec = self._replica.job.solver
+        check_frozen(job, self._replica.net.parameters.table, None)
+        self._best: tuple[Best, Weights] | None = None
+        self._is_solving = False
         self._versions = InPlaceVersions(self._replica.net)
         self._log = CaffeLog(self._replica, _log.info)
         self._added_hooks: list[Hook] = []
@@ -79,26 +88,40 @@ class Solver:
         """The number of finished steps."""
         return self._replica.step
 
+    @property
+    def best(self) -> Best | None:
+        """With `keep_best`: that `output`'s best `value` in this solver's tests, and its `step`."""
+        return self._best[0] if self._best else None
+
     def step(self, count: int = 1) -> dict[str, float]:
         """Takes `count` steps, and gives the last one's `loss`, `lr` and scalar outputs.
 
         The loss is the mean over the last `average_loss` steps.
         """
-        with self._loop() as loop:
+        with self._loop() as loop, suppress(FinishEarly):
             loop.advance(until=self.iter + operator.index(count))
         last = loop.result
         return {} if last is None else {**last.results, "loss": loop.loss, "lr": last.rate}
 
     def solve(self) -> dict[str, float]:
-        """Takes the steps that are left until `max_iter`, by one call of `step`."""
+        """Takes the steps that are left until `max_iter`, or until `patience` runs out.
+
+        It makes one call of `step`.
+        """
         spec, start = self._spec, self.iter
         with self._loop() as loop:
             loop.begin()
-        results = self.step(spec.max_iter - start)
+        self._is_solving = True
+        try:
+            results = self.step(spec.max_iter - start)
+        finally:
+            self._is_solving = False
         is_written = self.iter > start and spec.is_snapshot_due(self.iter)
         if spec.snapshot_prefix and spec.snapshot_after_train and not is_written:
             self.snapshot()
         with self._loop() as loop:
+            if self.iter < spec.max_iter and spec.patience:
+                loop.evaluated_step = self.iter
             loop.end(finished=True)
         return results
 
@@ -111,6 +134,17 @@ class Solver:
         with self._loop() as loop:
             loop.evaluate()
         return self.test_results
+
+    def save(self, path: StrPath, *, last: bool = False) -> None:
+        """Writes the weights to use: the `best` ones if there are any, unless `last` is set.
+
+        With an `ema` either are averages, whereas `net` holds the weights that are being trained.
+        """
+        if self._best and not last:
+            write_weights(path, self._best[1], self._best[0].step)
+            return
+        with self._access():
+            write_weights(path, self._replica.weights(), self.iter)
 
     def snapshot(self, path: StrPath | None = None) -> Path:
         """Writes a checkpoint, like those of a run, and gives the path that `restore` takes.
@@ -137,6 +171,9 @@ class Solver:
             checkpoint.restore(self._replica)
         self.test_results = {}
 
+    def _keep_best(self, best: Best) -> None:
+        self._best = best, self._replica.weights()
+
     def _connect(self) -> Communicator:
         return SingleCommunicator()
 
@@ -144,11 +181,31 @@ class Solver:
     def _loop(self) -> Iterator[Loop]:
         """Made for each call, since a hook that we kept would keep us and our memory alive."""
         hooks = [*self._added_hooks, self._log, _CaffesOrder(self)]
+        if self._spec.watching:
+            hooks.append(_Validator(self))
         with self._access():
             loop = Loop(self._stepper, hooks)
             # Each rank makes all of a test's passes, since its script may look at what they leave.
             loop.communicator = SingleCommunicator()
             yield loop
+
+
+class _Validator(Validator):
+    """Only `solve` stops early, and like a test, that comes as a step begins."""
+
+    def __init__(self, solver: Solver) -> None:
+        super().__init__(solver._replica, SingleCommunicator(), solver._keep_best, solver.best)
+        self._may_stop = solver._is_solving
+
+    def before_step(self, loop: Loop) -> None:
+        self.stop_if_stale()
+
+    def between_steps(self, loop: Loop, is_asked: bool) -> None:
+        pass
+
+    def stop_if_stale(self) -> None:
+        if self._may_stop:
+            super().stop_if_stale()
 
 
 def add_hook(solver: Solver, hook: Hook) -> None:
@@ -188,7 +245,9 @@ class _CaffesOrder(Hook):
         self._solver.test_results = results
 
     def after_training(self, loop: Loop, finished: bool) -> None:
-        if is_test_due(self._spec, loop.replica.step):
+        step = loop.replica.step
+        is_wanted = is_test_due(self._spec, step) or self._spec.epochs or self._spec.watching
+        if is_wanted and loop.evaluated_step != step:
             loop.evaluate()
 
     def _is_snapshot_due(self, step: int) -> bool:

@@ -8,19 +8,23 @@ from pathlib import Path
 
 from grouphead.backends.selection import open_backend
 from grouphead.comm.base import Communicator, any_rank
+from grouphead.compiler.weights import Weights
 from grouphead.formats.kept_code import naming_kept_modules
 from grouphead.formats.weights import write_weights
+from grouphead.runs.best import set_best_aside, sound_best, write_best
 from grouphead.runs.caffe_log import CaffeLog
 from grouphead.runs.caffe_snapshots import add_snapshot, snapshot_paths
 from grouphead.runs.checkpoint import States, encode_states
 from grouphead.runs.folder import OutputFolder
 from grouphead.runs.metrics import MetricsWriter
-from grouphead.runs.newest_weights import set_other_weights_aside
+from grouphead.runs.newest_weights import FINISHED_EARLY, set_other_weights_aside
 from grouphead.runs.record import Recorder
 from grouphead.runs.rescue import Rescue
 from grouphead.runs.saving import Saver
 from grouphead.runs.takeover import PendingStart
 from grouphead.spec.job import JobSpec
+from grouphead.training.control.checks import check_frozen, check_reach
+from grouphead.training.control.validation import Best, Validator
 from grouphead.training.data_review import review_data
 from grouphead.training.data_wait import DataWait
 from grouphead.training.hooks import Hook, StopTraining
@@ -57,16 +61,24 @@ class Trainer(Hook):
         self._replaces = self._pending.replaces
         self._awaits_takeover = self._pending.exists
         self._held_lines: list[str] = []
+        self._held_best: tuple[Best, Weights] | None = None
+        self._lost_best = False
+        self.best: Best | None = None
         self.backend, code = open_backend(device), ""
         with self.backend.activate(), naming_kept_modules(folder):
             self._replica = Replica(job, self.backend)
+            self.solver = self._replica.job.solver
             for prepared in self._replica.prepared:
                 require_fed_inputs(prepared)
             if not self._replaces and (checkpoint := self._folder.newest_checkpoint()):
                 checkpoint.restore(self._replica)
                 code = checkpoint.code
-            elif job.weights:
-                self._report_weights(", ".join(job.weight_files))
+                check_reach(self._replica.job, checkpoint.step)
+            else:
+                net = self._replica.net
+                check_frozen(job, net.parameters.table, net.weight_report)
+                if job.weights:
+                    self._report_weights(", ".join(job.weight_files))
             # State that cannot be stored should fail now, and not at the end of a long run.
             encode_states(self._replica, {})
             require_room(self._replica)
@@ -109,6 +121,8 @@ class Trainer(Hook):
         replica, self._should_stop = self._replica, should_stop
         with self.backend.activate():
             metrics = self._metrics = MetricsWriter(replica, self._folder, self._writes)
+            validators = [self._validator(communicator)] if self.solver.watching else []
+            is_evaluated = metrics.has_test_row and all(each.has_counted for each in validators)
             if self._writes and not self._awaits_takeover:
                 self._start_writing()
             rescue = Rescue(
@@ -121,7 +135,8 @@ class Trainer(Hook):
                 DataWait(replica),
                 metrics,
                 # At a pause, a checkpoint comes last: it holds the state of the test nets too.
-                Evaluator(replica.job.solver, should_stop, metrics.has_test_row),
+                Evaluator(replica.job.solver, should_stop, is_evaluated),
+                *validators,
                 StopOnRequest(should_stop),
                 self._saver,
                 rescue,
@@ -166,10 +181,41 @@ class Trainer(Hook):
         if self._recorder is None:
             return
         with self._folder.writing():
-            write_weights(self._folder.weights, self._replica.weights(), self._replica.step)
+            step = self._replica.step
+            notes = {FINISHED_EARLY: "true"} if finished and step < self.solver.max_iter else {}
+            write_weights(self._folder.weights, self._replica.weights(), step, notes=notes)
             self._recorder.add_weights(self._folder.weights, self._saver.code)
             if finished and self._stopwatch:
                 self._folder.save_trace(self._stopwatch.trace())
+
+    def _validator(self, communicator: Communicator) -> Validator:
+        continues = self._writes and self.solver.keep_best and not self._replaces
+        stored = sound_best(self._folder) if continues else None
+        validator = Validator(self._replica, communicator, self._keep_best, stored)
+        self.best, standing = validator.best, self._replica.standing
+        self._lost_best = bool(continues) and self.best is None
+        if self._lost_best and standing.best is not None and not self._folder.best.exists():
+            _log.warning(
+                f"the folder has no {self._folder.best.name}, so that will have the best weights "
+                f"from step {self._first_step} on; {standing.output} was {standing.best:.4g} at "
+                f"step {standing.best_step}"
+            )
+        return validator
+
+    def _keep_best(self, best: Best) -> None:
+        self.best = best
+        if self._writes:
+            self._held_best = best, self._replica.weights()
+            if not self._awaits_takeover:
+                self._write_best()
+
+    def _write_best(self) -> None:
+        if self._held_best is not None:
+            with self._folder.writing():
+                write_best(self._folder, *self._held_best)
+                if self._recorder is not None:
+                    self._recorder.add_weights(self._folder.best, self._saver.code)
+            self._held_best = None
 
     def _save_before_failing(self, communicator: Communicator, states: States) -> None:
         self._saver.save(communicator, ends=True, earlier=states)
@@ -193,9 +239,12 @@ class Trainer(Hook):
         is_own = snapshots.resolve().is_relative_to(self._folder.path.resolve())
         with self._folder.writing():
             set_other_weights_aside(self._folder, self._first_step)
+            if self._lost_best:
+                set_best_aside(self._folder)
             self._folder.remove_unfinished(*[snapshots] if is_own else [])
             if self._recorder is not None:
                 self._saver.code = self._recorder.write()
+        self._write_best()
         for line in self._held_lines:
             self._folder.append_caffe_log(line)
 

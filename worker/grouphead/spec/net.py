@@ -12,6 +12,7 @@ from pydantic import Field, model_validator
 from grouphead.errors import InputError, suggest
 from grouphead.spec.base import Lower, Name, Origin, Placed, Repeated, Spec, Upper
 from grouphead.spec.forks import ForkName
+from grouphead.spec.patterns import require_match
 
 PhaseName = Lower[Literal["train", "test"]]
 
@@ -158,6 +159,7 @@ class NetSpec(Placed):
     `python_path` lists the folders in which Python layers' modules are sought first.
     `default_filler` fills the weights of layers that name no filler: Caffe's files mean zero.
     `fork` decides what a type means, where Caffe's forks disagree.
+    `freeze` has patterns for the layers that do not learn.
     """
 
     name: str = ""
@@ -167,12 +169,20 @@ class NetSpec(Placed):
     default_filler: Lower[Literal["xavier", "constant"]] = "xavier"
     python_path: Repeated[str] = ()
     fork: ForkName | None = None
+    freeze: Repeated[Name] = ()
     made_from: ModelInfo | None = None
 
     @property
     def is_from_caffe(self) -> bool:
         """Caffe's files have this default, and it stays with them in jobs and output folders."""
         return self.default_filler == "constant"
+
+
+def check_freeze(net: NetSpec) -> None:
+    names = [layer.name for layer in net.layers]
+    for index, pattern in enumerate(net.freeze):
+        where = net.origin.locate("freeze", index)
+        require_match("freeze", pattern.removeprefix("!"), names, where)
 
 
 def note_unknown_stages(net: NetSpec, stages: Iterable[str]) -> None:

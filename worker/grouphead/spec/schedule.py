@@ -11,11 +11,14 @@ _NOTICEABLE = 0.05
 
 
 @np.errstate(all="ignore")
-def learning_rate(solver: SolverSpec, step: int) -> float:
+def learning_rate(solver: SolverSpec, step: int, plateaus: int = 0) -> float:
     """The rate of the step that follows `step` finished ones, by its policy and warm-up."""
     # The schema has checked that a policy's own fields are there.
     gamma, power = np.float64(solver.gamma or 0), np.float64(solver.power or 0)
+    warmth = min(1, (step + 1) / max(solver.warmup_iter, 1))
     match solver.lr_policy:
+        case "plateau":
+            return float(max(solver.base_lr * gamma**plateaus, solver.min_lr) * warmth)
         case "fixed":
             factor = np.float64(1)
         case "step" | "multistep":
@@ -33,7 +36,7 @@ def learning_rate(solver: SolverSpec, step: int) -> float:
             progress = np.clip((step - solver.warmup_iter) / length, 0, 1)
             factor = (1 + np.cos(np.pi * progress)) / 2
     rate = solver.min_lr + (solver.base_lr - solver.min_lr) * factor
-    return float(rate * min(1, (step + 1) / max(solver.warmup_iter, 1)))
+    return float(rate * warmth)
 
 
 def rate_drops(solver: SolverSpec, step: int) -> int:

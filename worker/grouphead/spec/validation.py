@@ -17,7 +17,6 @@ from grouphead.spec.net import LAYER_KEYS
 _NET = 'write "net" at the top of the job, and give a layer "phase" to keep it to one net'
 _SPLIT = 'to hold data out of data.train, write "test: {split: 0.2}", with no format or path'
 _RATE = 'it is called "base_lr"'
-_EPOCHS = "a run is counted in steps; set solver.max_iter to epochs x samples / batch_size"
 
 ADVICE_BY_KEY = {
     "solver.iter_size": (
@@ -37,10 +36,13 @@ ADVICE_BY_KEY = {
     "solver.layer_wise_reduce": "gradients are exchanged as soon as they are whole; remove it",
     "solver.lr": _RATE,
     "solver.learning_rate": _RATE,
-    "solver.epochs": _EPOCHS,
-    "epochs": _EPOCHS,
     "data.train.split": _SPLIT,
     "data.test.split": _SPLIT,
+    "solver.max_epochs": 'it is called "epochs"',
+    "solver.early_stopping": 'it is called "patience"',
+    "solver.freeze": 'write it under "net"',
+    "freeze": 'write it under "net"',
+    "epochs": 'write it under "solver"',
     "resources.gpus": "give their number as resources.workers, or choose them with --gpus",
 }
 

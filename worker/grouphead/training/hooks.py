@@ -14,6 +14,10 @@ class StopTraining(Exception):  # noqa: N818 (it is no error)
     """Ends a run early. A hook raises it in `begin` or `between_steps`, on all ranks at once."""
 
 
+class FinishEarly(StopTraining):
+    """Likewise, but the run has then finished, as if it had reached `max_iter`."""
+
+
 class Hook:
     """Override what you need. Each rank calls its hooks in the order of the loop's list.
 

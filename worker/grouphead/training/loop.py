@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from grouphead.comm.base import any_rank
 from grouphead.spec.solver import SolverSpec
-from grouphead.training.hooks import Hook, StopTraining
+from grouphead.training.hooks import FinishEarly, Hook, StopTraining
 from grouphead.training.replica import Replica
 from grouphead.training.results import Signal, StepResult
 from grouphead.training.step import Stepper
@@ -28,15 +28,16 @@ class Loop:
         self.signals: set[Signal] = set()
         self.result: StepResult | None = None
         self.loss = math.nan
+        self.evaluated_step: int | None = None
 
     def train(self) -> bool:
-        """A whole run. True if it reached `max_iter`, and False if a hook stopped it."""
+        """A whole run. True if it has finished, and False if a hook stopped it."""
         try:
             self.begin()
             self.advance(until=self.replica.job.solver.max_iter)
             finished = True
-        except StopTraining:
-            finished = False
+        except StopTraining as stop:
+            finished = isinstance(stop, FinishEarly)
         self.end(finished)
         return finished
 
@@ -115,7 +116,7 @@ class Loop:
                 hook.before_test_net(index)
             # So a resumed job reads the batches that an unbroken one would.
             evaluation.position = max(evaluation.position, tests_before(replica))
-            with replica.statistics_kept():
+            with replica.averaged(), replica.statistics_kept():
                 scores = evaluation.run(replica.step, self.communicator, gives_up, holds_back)
             for hook in hooks:
                 hook.after_test_net(scores)
@@ -124,6 +125,7 @@ class Loop:
             prefix = f"net{index}/" if index else ""
             results |= {prefix + name: value for name, value in scores.results.items()}
             by_class |= {prefix + name: value for name, value in scores.by_class.items()}
+        self.evaluated_step = replica.step
         for hook in hooks:
             # Whatever has room for only some of the results takes the first.
             hook.after_evaluation(results | by_class)
@@ -131,7 +133,7 @@ class Loop:
 
 
 class Evaluator(Hook):
-    """Evaluates at each `test_interval`, and always after the last step.
+    """Evaluates at each `test_interval` or epoch, and always after the last step.
 
     `is_evaluated` says that an earlier start of the run has done so at the present step.
     """
@@ -154,7 +156,7 @@ class Evaluator(Hook):
             raise StopTraining
 
     def after_training(self, loop: Loop, finished: bool) -> None:
-        if finished:
+        if finished and loop.evaluated_step != loop.replica.step:
             loop.evaluate()
 
 
@@ -177,7 +179,16 @@ class StopOnRequest(Hook):
 def is_test_due(solver: SolverSpec, step: int) -> bool:
     if step == 0:
         return solver.test_initialization
-    return solver.test_interval > 0 and step % solver.test_interval == 0
+    return _tests_until(solver, step) > _tests_until(solver, step - 1)
+
+
+def _tests_until(solver: SolverSpec, step: int) -> int:
+    """Those that are due after steps 1 to `step`."""
+    if solver.test_interval:
+        return step // solver.test_interval
+    if (epoch := solver.steps_per_epoch) and solver.tests_each_epoch:
+        return min(step, step * epoch.denominator // epoch.numerator)
+    return 0
 
 
 def _has_state(replica: Replica) -> bool:
@@ -190,6 +201,4 @@ def tests_before(replica: Replica) -> int:
     solver, step = replica.job.solver, replica.step
     if step == 0:
         return 0
-    return solver.test_initialization + (
-        solver.test_interval and (step - 1) // solver.test_interval
-    )
+    return solver.test_initialization + _tests_until(solver, step - 1)

@@ -46,7 +46,7 @@ def memory_use(replica: Replica) -> dict[str, int]:
     elements = {
         "parameters": replica.flat.data.size + constants,
         "gradients": replica.flat.diff.size,
-        "history": replica.history.size,
+        "history": replica.history.size + replica.average.size,
         "blobs": blobs + padded,
         "activations": sum(arenas.values()),
     }

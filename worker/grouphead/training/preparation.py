@@ -25,6 +25,7 @@ from grouphead.spec.base import Origin
 from grouphead.spec.job import JobSpec
 from grouphead.spec.net import LayerSpec, NetSpec, Phase
 from grouphead.training.caffe_notes import note_differences
+from grouphead.training.control import checks
 from grouphead.training.data_fit import explaining_layout, move_masks
 from grouphead.training.dependence import note_dependence_on_workers
 
@@ -109,10 +110,25 @@ def starting_weights(job: JobSpec) -> Weights:
     return {layer: arrays for weights in files for layer, arrays in weights.items()}
 
 
-def preflight(job: JobSpec) -> None:
-    """The shapes that follow a Python layer or source are left for the workers to check."""
+def with_epochs_counted(job: JobSpec) -> JobSpec:
+    """The part of `preflight` that turns epochs into steps."""
+    if not job.solver.epoch_keys or (job.data.train and runs_user_code(job.data.train)):
+        return checks.with_epochs_settled(job, None, None)
+    train = prepare(job, Phase.TRAIN)
+    return checks.with_epochs_settled(job, train.graph, train.data)
+
+
+def preflight(job: JobSpec, *, is_trained: bool = False) -> JobSpec:
+    """Gives the job with its epochs in steps. If it `is_trained`, a checkpoint has its weights.
+
+    What follows a Python layer or source is left for the workers to check and to count.
+    """
     job.worker_counts()
     _check_test_settings(job)
+    checks.require_evaluations(job)
+    checks.check_patterns(job)
+    settled = checks.with_epochs_settled(job, None, None)
+    shapes: dict[Value, Shape] = {}
     weights = starting_weights(job)
     trained: dict[tuple[str, int], Shape] = {}
     graphs: dict[tuple[Phase, int], Graph | None] = {}
@@ -132,12 +148,19 @@ def preflight(job: JobSpec) -> None:
                     trained[use.node.name, use.index] = use.shape
                 elif (shape := trained.get((use.node.name, use.index), use.shape)) != use.shape:
                     raise use.cannot_share(shape)
+        shapes |= known.shapes
         _, report = match_weights(table, weights)
         is_complete = len(known.parameters) == len(prepared.graph.nodes)
         if job.weights and phase == Phase.TRAIN and is_complete:
             report.require_a_match(job.origin.locate("weights"))
+        if phase == Phase.TRAIN:
+            settled = checks.with_epochs_settled(job, prepared.graph, prepared.data)
+            if is_complete:
+                checks.check_frozen(job, table, None if is_trained else report)
+    checks.check_watched(job, [*graphs.values()][1:], shapes)
     note_dependence_on_workers(job, graphs)
     note_differences(job, graphs)
+    return settled
 
 
 def _check_layers_alone(specs: Sequence[LayerSpec]) -> None:

@@ -17,6 +17,8 @@ from grouphead.ir.ops import Reduce
 from grouphead.ir.tensors import Tensor
 from grouphead.runtime.executor import BuildOptions, Executor
 from grouphead.spec.job import JobSpec
+from grouphead.training.control.checks import with_epochs_settled
+from grouphead.training.control.standing import Standing
 from grouphead.training.evaluation import (
     Evaluation,
     SourceEvaluation,
@@ -28,11 +30,15 @@ from grouphead.training.preparation import PreparedNet, net_roles, prepare, star
 from grouphead.training.totals.sums import idle_metrics
 
 _PIECE_ELEMENTS = 1 << 22
-"""A GPU compares this many at a time, so that it needs little memory for it."""
+"""A GPU compares or swaps this many at a time, so that it needs little memory for it."""
 
 
 class Replica:
-    """Built and used inside the back end's `activate`. `step` counts the finished steps."""
+    """Built and used inside the back end's `activate`. `step` counts the finished steps.
+
+    `history` has one or two buffers, and `average` one if the job has an `ema`. They are laid out
+    like the flat parameters, but end before the frozen ones.
+    """
 
     def __init__(
         self, job: JobSpec, backend: Backend, keep: Keep = (), *, as_caffe: bool = False
@@ -44,6 +50,7 @@ class Replica:
             prepare(job, *role, traces=True, needs_loss=not as_caffe) for role in net_roles(job)
         ]
         train, weights = self.prepared[0], starting_weights(job)
+        self.job = job = with_epochs_settled(job, train.graph, train.data)
         kept = "all" if job.solver.debug_info else keep
         settings = BuildOptions(
             kept, job.seed, for_solver=True, recompute=job.memory == "low", as_caffe=as_caffe
@@ -54,7 +61,10 @@ class Replica:
             self.net.weight_report.require_a_match(job.origin.locate("weights"))
         assert self.net.flat is not None
         self.flat = self.net.flat
-        self.history = backend.allocate(self.flat.data.size * job.solver.history_count)
+        self.history_size = max(self.flat.learned_end, 1)
+        self.history = backend.allocate(self.history_size * job.solver.history_count)
+        self.average = backend.allocate(self.flat.learned_end if job.solver.ema else 0)
+        self.standing = Standing()
         self.feed = Feed(self.net)
         self.evaluations = [
             self._evaluation(index, keep, weights) for index in range(job.num_test_nets)
@@ -86,13 +96,35 @@ class Replica:
             with self.net.parameters.on_device():
                 self.backend.upload(statistics, before)
 
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Meanwhile the nets have the moving average of the weights, if the job keeps one."""
+        self._swap_average()
+        try:
+            yield
+        finally:
+            self._swap_average()
+
+    def _swap_average(self) -> None:
+        if not (self.average.size and self.step):
+            return
+        with self.net.parameters.on_device():
+            spare = self.backend.allocate(min(self.average.size, _PIECE_ELEMENTS))
+            for start in range(0, self.average.size, _PIECE_ELEMENTS):
+                average = self.average[start : start + _PIECE_ELEMENTS]
+                weights, kept = self.flat.data[start : start + average.size], spare[: average.size]
+                kept[...] = weights
+                weights[...] = average
+                average[...] = kept
+
     def weights(self) -> dict[str, list[HostArray]]:
-        """By layer, with those that only the test net has."""
-        return {
-            name: arrays
-            for net in self.nets.values()
-            for name, arrays in net.parameters.by_layer().items()
-        }
+        """As they are evaluated: by layer, averaged, and with those that only a test net has."""
+        with self.averaged():
+            return {
+                name: arrays
+                for net in self.nets.values()
+                for name, arrays in net.parameters.by_layer().items()
+            }
 
     def on_host_later(self, buffer: Array, borrow: bool) -> Callable[[], HostArray]:
         """A flat buffer as it is now. With `borrow` a CPU gives the buffer itself, and no copy."""

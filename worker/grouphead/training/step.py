@@ -62,7 +62,7 @@ class Stepper:
     @property
     def rate(self) -> float:
         """That of the next update."""
-        return learning_rate(self.schedule, self.replica.step)
+        return learning_rate(self.schedule, self.replica.step, self.replica.standing.drops)
 
     def step(
         self, hooks: Sequence[Hook] = (), signals: Collection[Signal] = ()

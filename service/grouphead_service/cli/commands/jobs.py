@@ -299,6 +299,13 @@ def add_resume_arguments(parser: ArgumentParser) -> None:
     )
     add("--device", type=options.device, metavar="D", help="auto, cpu or cuda")
     add("--max-iter", type=options.count, metavar="N", help="train until step N")
+    add("--epochs", type=float, metavar="N", help="train until the end of epoch N")
+    add(
+        "--solver-patience",
+        type=options.count,
+        metavar="N",
+        help="set solver.patience, as after an early stop",
+    )
     add("--time-limit", metavar="TIME", help="such as 4h, or none (default: the job's, afresh)")
     options.add_client_arguments(parser, takes_id=True)
 
@@ -307,7 +314,8 @@ def execute_resume(arguments: Namespace) -> ExitCode:
     from grouphead_service.cli import results
 
     changes = {
-        name: getattr(arguments, name) for name in ("workers", "device", "max_iter", "time_limit")
+        name: getattr(arguments, name)
+        for name in ("workers", "device", "max_iter", "epochs", "solver_patience", "time_limit")
     }
     with options.connect(arguments) as client:
         status = client.resume(arguments.id, **changes)

@@ -187,7 +187,12 @@ def add_model_arguments(parser: ArgumentParser) -> None:
     add(
         "model", type=Path, metavar="MODEL", help="an output folder, or a net or Caffe2 predict net"
     )
-    add("--weights", type=Path, metavar="W", help="the weights, or Caffe2's init net")
+    add(
+        "--weights",
+        type=Path,
+        metavar="W",
+        help="the weights, or Caffe2's init net; for an output folder, also `best` or `last`",
+    )
     add(
         "--blobs",
         type=options.names,
