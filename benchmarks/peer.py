@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.peer_data import batches
+from benchmarks.peer_hub import HubNet
 from benchmarks.peer_net import PeerNet
 from benchmarks.turns import peak_resident_bytes, take_part
 
@@ -35,7 +36,11 @@ class Training:
             device, torch.bfloat16, enabled=precision == "bfloat16", cache_enabled=False
         )
         self._next_batch = batches(job_path, job["batch_size"] // workers, device)
-        net = PeerNet(json.loads(job_path.with_name("layers.json").read_text()))
+        net: torch.nn.Module
+        if isinstance(job["net"], dict) and "pretrained" in job["net"]:
+            net = HubNet(job["net"])
+        else:
+            net = PeerNet(json.loads(job_path.with_name("layers.json").read_text()))
         self._net = wrap(net.to(device, memory_format=torch.channels_last))
         settings = {"lr": solver["base_lr"], "weight_decay": solver["weight_decay"], "fused": True}
         self._optimizer: torch.optim.Optimizer

@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.turns import ROOT, Contestant, Record, interleave, with_threads
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import FINE_TUNING, WORKLOADS
 
 _TUNED_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(16 << 30)}
 _PEERS = {
@@ -21,6 +21,7 @@ _PEERS = {
 }
 """Each one's title, mode and environment. Eager PyTorch always runs, as the measure of the rest."""
 
+_NETS = WORKLOADS | FINE_TUNING
 _USUAL_PEERS = {"cpu": ["tuned", "compiled"], "cuda": ["graphs", "autotuned"]}
 _USUAL_NETS = [name for name in WORKLOADS if name != "gpt2"]
 """One step of GPT-2 takes a core ten seconds or more."""
@@ -33,7 +34,7 @@ _COLUMNS = (
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("nets", nargs="*", default=_USUAL_NETS, help=", ".join(WORKLOADS))
+    parser.add_argument("nets", nargs="*", default=_USUAL_NETS, help=", ".join(_NETS))
     parser.add_argument("--peer", default=sys.executable, help="a Python that has PyTorch")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--precision", default="float32")
@@ -45,7 +46,7 @@ def main() -> None:
     arguments.against = arguments.against or _USUAL_PEERS[arguments.device]
     if unknown := set(arguments.against) - _PEERS.keys():
         parser.error(f"there is no peer {min(unknown)}")
-    if unknown := set(arguments.nets) - WORKLOADS.keys():
+    if unknown := set(arguments.nets) - _NETS.keys():
         parser.error(f"there is no net {min(unknown)}")
     command = [
         arguments.peer,
@@ -66,7 +67,7 @@ def main() -> None:
 
 def _compare(name: str, folder: Path, arguments: argparse.Namespace, rate: float) -> int:
     """Prints a row for each contestant, and gives the number that failed."""
-    workload, on_gpu = WORKLOADS[name], arguments.device == "cuda"
+    workload, on_gpu = _NETS[name], arguments.device == "cuda"
     batch = workload.batches[on_gpu]
 
     def job(memory: str) -> list[str]:

@@ -15,6 +15,7 @@ from grouphead.compiler.shapes import KnownShapes, infer_graph
 
 _NETS = Path(__file__).parents[1] / "configs" / "nets"
 _BATCHES_OF_DATA = 4
+_ADAMW = {"type": "AdamW", "base_lr": 1e-4, "momentum2": 0.95, "weight_decay": 0.1}
 
 
 @dataclass(frozen=True)
@@ -122,13 +123,17 @@ def gpt(vocabulary: int = 50_257, length: int = 1024, **sizes: float) -> Workloa
     """By default GPT-2 small."""
     args = {"vocabulary": vocabulary, "length": length, "width": 768, "depth": 12, "heads": 12}
     net = {"builder": "transformer:gpt", "args": args | sizes, "python_path": str(_NETS)}
-    solver = {"type": "AdamW", "base_lr": 1e-4, "momentum2": 0.95, "weight_decay": 0.1}
-    return Workload(net, (length,), vocabulary, (1, 16), (1, 5), "text", solver=solver)
+    return Workload(net, (length,), vocabulary, (1, 16), (1, 5), "text", solver=_ADAMW)
 
 
 def small_gpt(**sizes: float) -> Workload:
     """At two samples, the smallest that a GPU treats just as it does GPT-2."""
     return gpt(1027, 128, **{"width": 256, "depth": 1, "heads": 4} | sizes)
+
+
+def _classifier(name: str, batches: tuple[int, int]) -> Workload:
+    net = {"pretrained": f"hf://{name}", "classes": 10, "preprocess": False}
+    return Workload(net, _PHOTO, 10, batches, (1, 10), solver=_ADAMW)
 
 
 _PHOTO = (3, 224, 224)
@@ -160,3 +165,14 @@ WORKLOADS = {
         peer_net={"layers": nets.transformer(**_ENCODER)},
     ),
 }
+
+FINE_TUNING = {
+    "hub_resnet18": _classifier("timm/resnet18.a1_in1k", (16, 256)),
+    "hub_vit": _classifier("google/vit-base-patch16-224", (4, 64)),
+    "hub_distilgpt2": Workload(
+        {"pretrained": "hf://distilbert/distilgpt2"},
+        *((128,), 50_257, (4, 64), (1, 10), "text"),
+        solver=_ADAMW,
+    ),
+}
+"""These are downloaded, and their peer needs timm and transformers."""
