@@ -16,6 +16,7 @@ from tests.spec.refusals import refusal
 
 _IMAGE = (2, 3, 7, 6)
 _NOT_DEPLOYED = {"Accuracy", "Confusion", "Filter", "HDF5Output", "Input", "Python", "Silence"}
+_NOT_DEPLOYED |= {"RequireShape"}
 _ONLY_OURS = {each.type for each in (*caffe2_cases(), *transformer_cases())}
 _NOT_IN_OPENCV = {
     *("ArgMax", "BatchReindex", "Embed", "Im2col", "LSTM", "LSTMUnit", "Parameter", "RNN"),
@@ -140,5 +141,5 @@ def test_every_deployable_type_has_a_converter_and_a_case():
     assert (
         {each.type for each in CASES}
         == deployable
-        == (CONVERTERS.keys() & core_types()) - {"DummyData", "Python"}
+        == (CONVERTERS.keys() & core_types()) - {"DummyData", "Python", "RequireShape"}
     )

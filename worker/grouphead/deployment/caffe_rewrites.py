@@ -260,6 +260,7 @@ REWRITES: Mapping[str, Callable[[CaffeLayer], Layers]] = {
     **dict.fromkeys(("Convolution", "ConvolutionDepthwise", "Deconvolution"), _convolution),
     **dict.fromkeys(("NVCaffeBatchNorm", "PSPNetBN", "SegNetBN"), _scaled_batch_norm),
     "BatchNormalization": _scaled_batch_norm,
+    "RequireShape": lambda _: iter(()),
     "Axpy": _axpy,
     "Bias": _affine,
     "Clip": _clip,

@@ -63,7 +63,10 @@ def _loss_layers(model: Pretrained, has_masks: bool, net: Document) -> list[dict
             "to train; add a loss under layers",
             "pretrained",
         )
-    common: dict[str, Any] = {"bottom": [model.outputs[0], "label"]}
+    # The loss takes a softmax itself.
+    last = next(layer for layer in reversed(model.net.layers) if model.outputs[0] in layer.top)
+    scores = last.bottom[0] if last.type == "Softmax" else model.outputs[0]
+    common: dict[str, Any] = {"bottom": [scores, "label"]}
     common |= {"axis": 2} if model.task == "language" else {}
     common |= {"ignore_label": _NO_LABEL} if has_masks else {}
     score = {"name": "confusion", "type": "Confusion"} if has_masks else {}

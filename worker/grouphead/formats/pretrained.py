@@ -171,7 +171,9 @@ def _needed(own: Sequence[LayerSpec], added: Sequence[LayerSpec]) -> list[LayerS
             needed.append(layer)
             blobs.update(layer.bottom)
             shared.update(names)
-    return needed[::-1]
+    # A layer with no top checks its bottoms, or keeps them from being outputs.
+    kept, made = set(map(id, needed)), {name for layer in needed for name in layer.top}
+    return [x for x in own if id(x) in kept or (not x.top and made.issuperset(x.bottom))]
 
 
 def with_settings(net: NetSpec, spec: PretrainedNet, origin: Origin) -> NetSpec:

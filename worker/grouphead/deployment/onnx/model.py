@@ -34,6 +34,7 @@ CONVERTERS: Mapping[str, Converter] = {
     **images.CONVERTERS,
     **recurrence.CONVERTERS,
     **shapes.CONVERTERS,
+    "Expression": convert_ops,
     "PriorBox": convert_ops,
     "Python": convert_ops,
 }

@@ -146,6 +146,7 @@ CONVERTERS: Mapping[str, Converter] = {
     "Permute": _permute,
     "ReduceAxes": _reduce_axes,
     "Reduction": _reduction,
+    "RequireShape": lambda _, b: [],
     "ReverseAxes": lambda _, b: b("Transpose", b.x),
     "Slice": _slice,
     "Split": lambda _, b: [b.x] * len(b.top_lengths),

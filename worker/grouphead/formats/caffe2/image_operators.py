@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from grouphead.formats.caffe2.drafts import Step
-from grouphead.formats.caffe2.values import Computed
+from grouphead.formats.caffe2.step import Step
+from grouphead.formats.translation.drafts import Computed
 
 # The values of the argument `legacy_pad`, besides 0 for none.
 _VALID, _SAME, _CAFFE_POOLING = 1, 2, 3

@@ -7,10 +7,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from grouphead.formats.caffe2.constants import broadcast_axis
-from grouphead.formats.caffe2.drafts import Step
-from grouphead.formats.caffe2.operator import LARGEST
 from grouphead.formats.caffe2.shape_operators import as_matrix
-from grouphead.formats.caffe2.values import Computed
+from grouphead.formats.caffe2.step import Step
+from grouphead.formats.caffe2.values import Matrix
+from grouphead.formats.translation.drafts import Computed
+from grouphead.formats.translation.operator import LARGEST
 
 _Translation = Callable[[Step], Computed]
 
@@ -65,7 +66,7 @@ def _thresholded_relu(step: Step) -> Computed:
 def _softmax(step: Step) -> Computed:
     """Caffe2's runs over all the axes from `axis` on, and Caffe's over one."""
     x, axis = step.blob(), step.op.integer("axis", 1)
-    if axis == -1 or (axis == 1 and x.is_matrix):
+    if axis == -1 or (axis == 1 and isinstance(x, Matrix)):
         return step.add("Softmax", x, axis=axis)
     rows = step.add("Softmax", step.add("Flatten", x, axis=axis), axis=-1)
     return step.add("ReshapeLike", rows, x)

@@ -13,15 +13,16 @@ from grouphead.formats.caffe2.constants import (
     slice_bounds,
     target_type,
 )
-from grouphead.formats.caffe2.drafts import Draft, Step
-from grouphead.formats.caffe2.values import Computed, Length, ShapeOf, Value
+from grouphead.formats.caffe2.step import Step
+from grouphead.formats.caffe2.values import Length, Matrix, ShapeOf, Value
+from grouphead.formats.translation.drafts import Computed, Draft
 
 
 def as_matrix(step: Step, x: Computed, axis: int) -> Computed:
     """With one axis for all those before `axis`, and one for the rest."""
     if axis == 0:
         return step.add("Reshape", x, shape=[1, -1])
-    if axis == 1 and x.is_matrix:
+    if axis == 1 and isinstance(x, Matrix):
         return x
     rows = step.add("Flatten", x, axis=axis)
     return rows if axis == 1 else step.add("Flatten", rows, axis=0, end_axis=-2)

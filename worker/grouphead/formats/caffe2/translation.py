@@ -9,10 +9,12 @@ from grouphead.errors import InputError, suggest
 from grouphead.formats.caffe.caffemodel import Weights
 from grouphead.formats.caffe2 import image_operators, math_operators, shape_operators
 from grouphead.formats.caffe2.constants import FOLDED, fold
-from grouphead.formats.caffe2.drafts import Draft, Step, finish
 from grouphead.formats.caffe2.netdef import Definition, read_definition
 from grouphead.formats.caffe2.operator import Operator
-from grouphead.formats.caffe2.values import Computed, ShapeOf, Unavailable, Value
+from grouphead.formats.caffe2.step import Step
+from grouphead.formats.caffe2.values import ShapeOf, Value
+from grouphead.formats.translation.drafts import Computed, Draft, Unavailable, finish
+from grouphead.formats.translation.operator import one_line_each
 from grouphead.spec.files import StrPath
 from grouphead.spec.net import NetSpec
 from grouphead.spec.validation import validate
@@ -24,8 +26,6 @@ TRANSLATIONS: Mapping[str, Callable[[Step], Computed | list[Value]]] = {
 }
 
 InputShapes = Mapping[str, Sequence[int] | None]
-
-_MOBILE_WORDS = ("Int8", "Stylizer", "OpenGL", "MPSCNN")
 
 
 @dataclass(frozen=True)
@@ -69,23 +69,13 @@ def _refuse_unsupported(net: Definition) -> None:
             "this is an init net, where the predict net was expected; swap the two files",
             net.origin.locate(),
         )
-    by_type: dict[str, list[Operator]] = {}
-    for op in net.operators:
-        if op.type not in TRANSLATIONS and op.type not in FOLDED:
-            by_type.setdefault(op.type, []).append(op)
-    if by_type:
+    unknown = [op for op in net.operators if op.type not in TRANSLATIONS and op.type not in FOLDED]
+    if unknown:
         raise InputError(
             "these operators are not supported; remove them from the net, and do their work "
-            "before or after it:" + "".join(map(_unsupported_line, by_type.values())),
+            "before or after it:" + one_line_each(unknown),
             net.origin.locate(),
         )
-
-
-def _unsupported_line(ops: Sequence[Operator]) -> str:
-    first, line = ops[0], ops[0].origin.line
-    notes = [f"line {line}"] * (line is not None) + [f"and {len(ops) - 1} more"] * (len(ops) > 1)
-    notes += ["for mobile devices only"] * any(word in first.type for word in _MOBILE_WORDS)
-    return "\n  " + ", ".join([f"the {first}", *notes])
 
 
 def _run_init_net(net: Definition) -> dict[str, Value]:

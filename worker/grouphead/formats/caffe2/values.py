@@ -8,17 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from grouphead.errors import InputError
+from grouphead.formats.translation.drafts import Computed, Unavailable
 
 _MOST_AXES = 8
 
 
-@dataclass(frozen=True, eq=False)
-class Computed:
-    """A top of a layer, which takes `name` unless a later one does."""
-
-    name: str
-    is_matrix: bool = False
+class Matrix(Computed):
+    """It is known to have two axes."""
 
 
 @dataclass(frozen=True)
@@ -53,13 +49,6 @@ class ShapeOf:
     def padded(self) -> NDArray[Any]:
         """As if the blob had many axes. That serves the operators that fill in a Slice's bounds."""
         return self.at(range(_MOST_AXES))
-
-
-@dataclass(frozen=True)
-class Unavailable:
-    """A blob that is not translated, which matters only if something reads it."""
-
-    error: InputError
 
 
 # An array is a constant. One of objects holds whole numbers and Lengths.

@@ -2,21 +2,38 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from grouphead.formats.caffe2.operator import Operator
-from grouphead.formats.caffe2.values import Computed, Unavailable, Value
+from grouphead.errors import InputError
+from grouphead.formats.translation.operator import Operator
 from grouphead.spec.base import Origin
 from grouphead.spec.net import LayerSpec
 from grouphead.spec.validation import validate
 
+_Operator = TypeVar("_Operator", bound=Operator)
+_Value = TypeVar("_Value")
+
+
+@dataclass(frozen=True, eq=False)
+class Computed:
+    """A top of a layer, which takes `name` unless a later one does."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Unavailable:
+    """A blob that is not translated, which matters only if something reads it."""
+
+    error: InputError
+
 
 @dataclass(frozen=True, eq=False)
 class Draft:
-    """A layer, which takes `name` unless another does."""
+    """A layer, which takes `name` unless another does. `param` is as in a job file."""
 
     name: str
     type: str
@@ -26,63 +43,23 @@ class Draft:
     origin: Origin
     weights: Sequence[NDArray[Any]] = ()
     phase: str | None = None
+    param: Sequence[Mapping[str, Any]] = ()
 
 
 @dataclass(frozen=True)
-class Step:
+class Step(Generic[_Operator, _Value]):
     """One operator's translation: its inputs' values, and the list that its layers join."""
 
-    op: Operator
-    values: Sequence[Value]
+    op: _Operator
+    values: Sequence[_Value | Unavailable]
     drafts: list[Draft] = field(default_factory=list)
 
-    def value(self, index: int) -> Value:
+    def value(self, index: int) -> _Value:
         if index >= len(self.values):
             raise self.op.error(f"it needs {index + 1} input(s), but has {len(self.values)}")
         if isinstance(value := self.values[index], Unavailable):
             raise value.error
         return value
-
-    def blob(self, index: int = 0) -> Computed:
-        """An input as a top. A constant gets a Parameter layer."""
-        if isinstance(value := self.value(index), Computed):
-            return value
-        values, top = self.constant(index), Computed(self.op.inputs[index])
-        options = {"shape": list(values.shape)}
-        self.drafts.append(
-            Draft(top.name, "Parameter", (), [top], options, self.op.origin, [values])
-        )
-        return top
-
-    def blobs(self) -> list[Computed]:
-        return [self.blob(index) for index in range(max(len(self.values), 1))]
-
-    def constant(self, index: int, axes: int | None = None) -> NDArray[Any]:
-        """An input that the files must give. With `axes`, it has at least so many."""
-        value = self.value(index)
-        if not isinstance(value, np.ndarray) or value.dtype == object:
-            raise self.op.error(
-                f'its input "{self.op.inputs[index]}" must be a constant, but the init net gives '
-                "it no value; check that the two files belong together"
-            )
-        if axes is not None and (value.ndim < axes or not value.size):
-            raise self.op.error(f'its input "{self.op.inputs[index]}" has shape {value.shape}')
-        return value
-
-    def add(
-        self,
-        layer_type: str,
-        *bottoms: Computed,
-        weights: Sequence[NDArray[Any]] = (),
-        phase: str | None = None,
-        **options: Any,
-    ) -> Computed:
-        """Appends a layer that has one top, and gives that."""
-        is_matrix = layer_type == "InnerProduct" and options.get("axis") == 1
-        top = Computed(self.op.outputs[0], is_matrix)
-        name, origin = self.op.name or top.name, self.op.origin
-        self.drafts.append(Draft(name, layer_type, bottoms, [top], options, origin, weights, phase))
-        return top
 
 
 def finish(
@@ -99,6 +76,7 @@ def finish(
                 "bottom": [blobs[bottom] for bottom in draft.bottoms],
                 "top": [blobs[top] for top in draft.tops],
                 "phase": draft.phase,
+                "param": draft.param,
                 "options": draft.options,
                 "origin": draft.origin.with_parts({}),
             },
@@ -114,7 +92,7 @@ def finish(
 
 
 def _blob_names(drafts: Sequence[Draft], known: Mapping[Computed, str]) -> dict[Computed, str]:
-    """Caffe2 may write to any name again, but a layer only to the name of one of its bottoms.
+    """A graph may write to any name again, but a layer only to the name of one of its bottoms.
 
     So a blob shares the name of the one made from it in place, and otherwise gets a number.
     """

@@ -1,0 +1,122 @@
+"""Which initializers train, and which of their uses are one parameter.
+
+Both of PyTorch's exporters store equal tensors once, although they are separate parameters. The
+older one leaves an Identity node for each of the others. The newer one leaves nothing in the graph,
+but its metadata still says which parameters each node read.
+"""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from grouphead.formats.onnx.files import Node, is_finite, names_in, notes_of
+from grouphead.formats.onnx.values import Array, Value, Weight
+
+_SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
+_FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
+_LARGEST_MERGED = 1024
+_MADE_UP = re.compile(r".*(onnx::.*|\bval_\d+|_v_\d+|_output_\d+)|\d+")
+
+
+def is_made_up(name: str) -> bool:
+    """Whether an exporter chose the name, and not the model's author."""
+    return bool(_MADE_UP.fullmatch(name))
+
+
+class Initializers:
+    def __init__(self, model: Any) -> None:
+        graph, self._is_from_pytorch = model.graph, model.producer_name == "pytorch"
+        signature = notes_of(graph).get(_SIGNATURE, "").partition("# outputs")[0]
+        listed = re.findall(r"^(\w+): (\w+) target='(.*?)'", signature, re.MULTILINE)
+        self._kinds = {name: kind for _, kind, name in listed}
+        self._parameters = {alias: name for alias, kind, name in listed if kind == "PARAMETER"}
+        self._sources = {
+            each.name: names_in(notes[_FOLDED_FROM])
+            for each in graph.value_info
+            if _FOLDED_FROM in (notes := notes_of(each))
+        }
+        self._tables = {x.input[0] for x in graph.node if x.op_type == "Gather" and x.input}
+        self._stored: dict[str, Weight | Array] = {}
+        self._copies: dict[tuple[Any, ...], Weight] = {}
+        self._taken = {each.name for each in graph.initializer}
+
+    def add(self, name: str, array: Array) -> Weight | Array:
+        self._stored[name] = value = self._classified(name, array)
+        return value
+
+    def _classified(self, name: str, array: Array) -> Weight | Array:
+        if array.dtype.kind != "f" or not array.ndim or not array.size or not is_finite(array):
+            return array
+        if not self._kinds:
+            return self._tied(name, array) or Weight(name, array, is_doubtful=array.size == 1)
+        if parameters := self._made_of(name):
+            own = parameters[0] if len(parameters) == 1 else name
+            if own != name and (tied := self._tied(name, array)):
+                return tied
+            return Weight(self._unused(own) if own != name else name, array, False, array.size == 1)
+        is_known = name in self._kinds or name in self._sources
+        return array if is_known else Weight(name, array, is_doubtful=True)
+
+    def _made_of(self, name: str) -> list[str]:
+        return [x for x in self._sources.get(name, [name]) if self._kinds.get(x) == "PARAMETER"]
+
+    def _tied(self, name: str, array: Array) -> Weight | None:
+        """A language model's head may be its embedding, which the exporter stored transposed."""
+        if not (self._is_from_pytorch and is_made_up(name) and array.ndim == 2 and np.ptp(array)):
+            return None
+        for each in self._stored.values():
+            if isinstance(each, Weight) and each.name in self._tables:
+                is_like = np.array_equal(each.stored[0], array[:, 0])
+                if is_like and np.array_equal(each.stored, array.T):
+                    return replace(each, is_transposed=True)
+        return None
+
+    def as_read_by(self, node: Node, index: int, value: Value) -> Value:
+        name = node.inputs[index]
+        if self._stored.get(name) is not value or not isinstance(value, Weight | np.ndarray):
+            return value
+        array = value.array if isinstance(value, Weight) else value
+        if node.type == "Identity" and isinstance(value, Weight):
+            is_copy = self._is_from_pytorch and not self._kinds
+            return Weight(node.outputs[0], array, False, value.is_doubtful) if is_copy else value
+        if not self._kinds or array.size > _LARGEST_MERGED or array.dtype.kind != "f":
+            return value
+        aliases = re.findall(r"%(\w+)", node.notes.get("pkg.torch.onnx.fx_node", ""))
+        read = [self._parameters[each] for each in aliases if each in self._parameters]
+        if set(read) & set(self._made_of(name)):
+            return value
+        stored = [each for each in node.inputs if each in self._stored]
+        if not isinstance(value, Weight):
+            # A parameter of ones or zeros may have been merged into a buffer or a constant.
+            takes_weights = node.type.endswith(("Normalization", "Conv", "Gemm")) and index in (
+                1,
+                2,
+            )
+            is_bias = node.type == "Add" and any(each.endswith("bias") for each in read)
+            if not (read and (takes_weights or is_bias) and array.ndim == 1):
+                return value
+        key = (name, node.module, *read, *stored)
+        if key not in self._copies:
+            is_bias = index == 2 or node.type == "Add"
+            fitting = [each for each in read if each.endswith("bias") == is_bias] or read
+            is_first = isinstance(value, Weight) and not read and self._is_at_home(value, node)
+            wish = fitting[0] if fitting else f"{node.module or node.name}.{name.split('.')[-1]}"
+            self._copies[key] = (
+                value
+                if is_first and isinstance(value, Weight)
+                else Weight(self._unused(wish), array, False, not read and value.is_doubtful)  # type: ignore[union-attr]
+            )
+        return self._copies[key]
+
+    def _is_at_home(self, weight: Weight, node: Node) -> bool:
+        is_used = any(each is weight for each in self._copies.values())
+        return not is_used and weight.name.startswith(node.module)
+
+    def _unused(self, wish: str) -> str:
+        name, number = wish, 1
+        while name in self._taken:
+            name = f"{wish}#{(number := number + 1)}"
+        self._taken.add(name)
+        return name

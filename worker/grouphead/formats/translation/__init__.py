@@ -1,0 +1,1 @@
+"""What the readers of graphs of operators share, on the way from operators to layers."""
