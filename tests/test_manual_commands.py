@@ -43,7 +43,7 @@ _TASKS = {
     "solvers debugging": _DIGITS,
     "traced-layers python-layers": "",
     "data data-checks json-output slurm": _IMAGES,
-    "models export": _IMAGES + "grouphead run shapes.yaml --out runs/shapes",
+    "models metrics export": _IMAGES + "grouphead run shapes.yaml --out runs/shapes",
     "queue security": _IMAGES + _SERVE,
     "caffe caffe-import": "",
 }

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 from grouphead.errors import DeviceError, GroupheadError, InputError, LayerError, TrainingError
 
 if TYPE_CHECKING:
+    from grouphead.deployment.evaluating import evaluate
     from grouphead.deployment.exporting import export
+    from grouphead.deployment.generation import generate
     from grouphead.deployment.net_cache import clear_predict_cache
     from grouphead.deployment.prediction import predict
     from grouphead.diagnostics.drawing import draw_net
@@ -45,7 +47,9 @@ __all__ = [
     "clear_predict_cache",
     "create_layer",
     "draw_net",
+    "evaluate",
     "export",
+    "generate",
     "load_job",
     "predict",
     "read_fields",
@@ -66,7 +70,9 @@ _MODULES = {
     "clear_predict_cache": "deployment.net_cache",
     "create_layer": "runtime.python.standalone",
     "draw_net": "diagnostics.drawing",
+    "evaluate": "deployment.evaluating",
     "export": "deployment.exporting",
+    "generate": "deployment.generation",
     "load_job": "formats.job_files",
     "predict": "deployment.prediction",
     "read_fields": "formats.caffe.own_types",

@@ -40,11 +40,23 @@ def train_quietly(
     """Runs a short job with which a command tries something out. It may run out of `seconds`."""
     resources = job.resources.model_copy(update={"time_limit": None})
     plan = front.plan_run(job.model_copy(update={"resources": resources}), folder)
-    with plan.open(), embedded_cluster(devices, Deadlines()) as client:
-        job_id = client.submit(plan.job, folder=plan.folder).id
+    with plan.open():
+        return run_as_is(plan.job, plan.folder, devices, seconds, is_stall_notice)
+
+
+def run_as_is(
+    job: JobSpec,
+    folder: Path,
+    devices: Sequence[HostDevice],
+    seconds: float | None,
+    is_shown: Callable[[str], bool] = bool,
+) -> Failure | None:
+    """With no checks first, in a folder that exists. `is_shown` picks the notices to show."""
+    with embedded_cluster(devices, Deadlines()) as client:
+        job_id = client.submit(job, folder=folder).id
         with cancel_on_signal(client, job_id), _killed_after(seconds, client, job_id) as expired:
             for status in client.watch(job_id):
-                for notice in filter(is_stall_notice, status.notices):
+                for notice in filter(is_shown, status.notices):
                     output.notice(notice)
     if status.state is State.CANCELLED:
         raise TimeoutError if expired.is_set() else KeyboardInterrupt

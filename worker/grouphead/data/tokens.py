@@ -5,7 +5,9 @@ import itertools
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from grouphead.errors import InputError, Location
 from grouphead.spec.files import open_file, read_text
@@ -49,6 +51,22 @@ def text_pieces(files: Iterable[Path], where: Location | None) -> Iterator[str]:
 
 def load_tokenizer(path: str, where: Location | None) -> Encode:
     """It adds no special tokens, and neither pads, truncates nor draws at random."""
+    tokenizer = _read_tokenizer(path, where)
+
+    def encode(texts: list[str]) -> list[list[int]]:
+        try:
+            return [each.ids for each in tokenizer.encode_batch(texts, add_special_tokens=False)]
+        except Exception as error:
+            raise InputError(f'the tokenizer "{path}" fails on the text: {error}', where) from None
+
+    return encode
+
+
+def load_decoder(path: str) -> Callable[[list[int]], str]:
+    return partial(_read_tokenizer(path, None).decode, skip_special_tokens=False)
+
+
+def _read_tokenizer(path: str, where: Location | None) -> Any:
     from tokenizers import Tokenizer
 
     text = read_text(path, where, MAX_TOKENIZER_BYTES)
@@ -57,20 +75,12 @@ def load_tokenizer(path: str, where: Location | None) -> Encode:
         described["model"].pop("dropout", None)
         loaded = Tokenizer.from_str(json.dumps(described))
         # transformers holds the library at 0.x, where a tokenizer needs no compiling.
-        tokenizer = loaded.compile() if hasattr(loaded, "compile") else loaded
+        return loaded.compile() if hasattr(loaded, "compile") else loaded
     except Exception as error:  # The library raises plain Exceptions.
         cause = "it has no model" if isinstance(error, KeyError) else str(error)
         raise InputError(
             f'"{path}" is not a tokenizer ({cause}); give the file called tokenizer.json', where
         ) from None
-
-    def encode(texts: list[str]) -> list[list[int]]:
-        try:
-            return [each.ids for each in tokenizer.encode_batch(texts, add_special_tokens=False)]  # type: ignore[union-attr]
-        except Exception as error:
-            raise InputError(f'the tokenizer "{path}" fails on the text: {error}', where) from None
-
-    return encode
 
 
 def token_ids(pieces: Iterable[str], encode: Encode, where: Location | None) -> Iterator[list[int]]:

@@ -32,7 +32,7 @@ class ModelInput:
     guess, unless `from_images` says that the model's data was stored as images. `first_sample`
     is the shape that a Python data layer began with, which may give each sample another.
     `find_sizes_vary` tells whether the data had images of several sizes, and `stored_range` has
-    its least and greatest value.
+    its least and greatest value. A model file that `lacks_transform` does not say how it was fed.
     """
 
     find_sample: Callable[[], Shape | None] = lambda: None
@@ -46,6 +46,7 @@ class ModelInput:
     first_sample: Shape | None = None
     find_sizes_vary: Callable[[], bool] = lambda: False
     stored_range: tuple[float, float] | None = None
+    lacks_transform: bool = False
 
     @functools.cached_property
     def is_only_cropped(self) -> bool:

@@ -1,6 +1,7 @@
-"""Opens a model for use: an output folder, a net file with its weights, or a Caffe2 pair."""
+"""Opens a model for use: an output folder, a pretrained model, or a net file with its weights."""
 
 import logging
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -16,12 +17,14 @@ from grouphead.compiler.shapes import infer_graph
 from grouphead.compiler.weights import Weights
 from grouphead.data.sources.opening import part_origin
 from grouphead.deployment.inputs import ModelInput, input_from_layer, input_from_source
-from grouphead.deployment.trimming import trim
+from grouphead.deployment.trimming import ClassScores, trim
 from grouphead.errors import InputError, suggest
 from grouphead.formats.caffe2.netdef import is_caffe2
 from grouphead.formats.job_files import load_job
-from grouphead.formats.kept_code import code_for_weights
+from grouphead.formats.kept_code import KeptCode, code_for_weights
 from grouphead.formats.net_files import load_net
+from grouphead.formats.pretrained import names_model, read_pretrained
+from grouphead.formats.pretrained_model import Pretrained
 from grouphead.formats.weights import read_weights
 from grouphead.ir.shapes import Shape
 from grouphead.ir.wiring import Value
@@ -32,8 +35,10 @@ from grouphead.runs.newest_weights import chosen_weights
 from grouphead.runs.record import Record, SourceRecord
 from grouphead.runtime.net import Net
 from grouphead.spec.base import Origin
-from grouphead.spec.data import DataSpec, SourceSpec, Transform
+from grouphead.spec.data import DataSpec, SourceSpec, TextSource, Transform
+from grouphead.spec.documents import Document
 from grouphead.spec.files import StrPath, expand_path, read_text
+from grouphead.spec.job import JobSpec
 from grouphead.spec.net import LayerSpec, NetSpec, Phase, note_unknown_stages
 from grouphead.spec.solver import StateChange
 from grouphead.spec.validation import validate
@@ -45,13 +50,19 @@ SampleShapes = Sequence[int] | Mapping[str, Sequence[int]]
 
 @dataclass(frozen=True)
 class Model:
-    """`net` has no layers for the inputs, which `feeds` describes. `files` are where it lies."""
+    """`net` has no layers for the inputs, which `feeds` describes. `files` are where it lies.
+
+    One that `reads_text` takes the ids of its `tokenizer`, or with none the bytes.
+    """
 
     net: NetSpec
     weights: Weights | None
     feeds: Mapping[str, ModelInput]
     outputs: tuple[str, ...]
     files: tuple[Path, ...]
+    scores: ClassScores | None = None
+    reads_text: bool = False
+    tokenizer: str | None = None
 
     @property
     def main_input(self) -> str:
@@ -114,6 +125,19 @@ class _Stored:
     batch: int = 1
     record: Record = field(default_factory=lambda: Record(sources=()))
     replaces_layers: bool = False
+    pretrained: Pretrained | None = None
+
+
+@dataclass(frozen=True)
+class Run:
+    """An output folder. Its `job` has no data, since that need not be where it was."""
+
+    job: JobSpec
+    written_data: Document
+    weights_file: Path
+    weights: Weights
+    record: Record
+    kept: KeptCode | None
 
 
 def open_model(
@@ -125,20 +149,30 @@ def open_model(
     stage: str | Sequence[str] = (),
     level: int | None = None,
 ) -> Model:
-    stored = _read(expand_path(path), None if weights is None else expand_path(weights))
+    stored = _read(os.fspath(path), None if weights is None else expand_path(weights))
     stored = replace(stored, net=_at_stage(stored.net, stage, level))
     trimmed = trim(stored.net, [blobs] if isinstance(blobs, str) else blobs, stored.outputs)
     if not trimmed.inputs:
         raise InputError("these blobs depend on no input; name others", stored.net.origin.locate())
     feeds = {name: _feed(stored, name, node) for name, node in trimmed.inputs.items()}
     net = stored.net.model_copy(update={"layers": trimmed.layers, "force_backward": False})
-    model = Model(net, stored.weights, feeds, trimmed.outputs, stored.files)
+    model = Model(net, stored.weights, feeds, trimmed.outputs, stored.files, trimmed.scores)
+    if isinstance(stored.source, TextSource):
+        model = replace(model, reads_text=True, tokenizer=stored.source.tokenizer)
+    elif stored.pretrained and stored.pretrained.task == "language":
+        file = str(stored.pretrained.files.get("tokenizer.json", ""))
+        scores = trimmed.scores and replace(trimmed.scores, axis=-1)
+        model = replace(model, scores=scores, reads_text=bool(file), tokenizer=file or None)
     if transform is not None:
         where = Origin(file="--transform")
         given = validate(Transform, transform, where)
         # It may make up for another range.
         feeds[model.main_input] = replace(
-            feeds[model.main_input], transform=given, where=where, stored_range=None
+            feeds[model.main_input],
+            transform=given,
+            lacks_transform=False,
+            where=where,
+            stored_range=None,
         )
     shapes = shape if isinstance(shape, Mapping) else {model.main_input: shape} if shape else {}
     for name, lengths in shapes.items():
@@ -162,10 +196,16 @@ def _at_stage(net: NetSpec, stage: str | Sequence[str], level: int | None) -> Ne
     )
 
 
-def _read(path: Path, weights: Path | None) -> _Stored:
+def _read(written: str, weights: Path | None) -> _Stored:
+    path = expand_path(written)
+    if names_model(written):
+        model, given = read_pretrained(written), read_weights(weights) if weights else {}
+        sources = (path, *model.files.values(), *filter(None, [weights]))
+        values = {**model.weights, **given}
+        return _Stored(model.net, values, sources, model.outputs, pretrained=model)
     if path.is_dir():
         return _from_folder(OutputFolder(path), weights)
-    if path.suffix.lower() in (".caffemodel", ".safetensors", ".h5", ".onnx"):
+    if path.suffix.lower() in (".caffemodel", ".safetensors", ".h5"):
         raise InputError(
             f'"{path}" is not a net file; give an output folder, or the YAML or prototxt with its '
             "weights as --weights"
@@ -181,7 +221,7 @@ def _read(path: Path, weights: Path | None) -> _Stored:
     return _Stored(pair.net, pair.weights, (path, weights), pair.outputs)
 
 
-def _from_folder(folder: OutputFolder, weights: Path | None) -> _Stored:
+def read_run(folder: OutputFolder, weights: Path | None, overrides: Sequence[str] = ()) -> Run:
     if not folder.job.is_file():
         raise InputError(
             f'"{folder.path}" has no {folder.job.name}, and so is no output folder; give the one '
@@ -192,11 +232,9 @@ def _from_folder(folder: OutputFolder, weights: Path | None) -> _Stored:
             f'"{folder.path}" holds only part of a run, since a download or an --overwrite is '
             "under way or was killed; let it end, or repeat it"
         )
-    # The data and the starting weights need not be where they were.
-    job = load_job(folder.job, ["data={}", "weights=null"], live_code=True)
+    job = load_job(folder.job, ["data={}", "weights=null", *overrides], live_code=True)
     document = parse_yaml(read_text(folder.job), str(folder.job))
-    where = document.origin.at("data")
-    data = validate(DataSpec, document.value.get("data") or {}, where)
+    data = Document(document.value.get("data") or {}, document.origin.at("data"))
     record = Record.read(folder.path) or Record(sources=())
     if weights is None or (str(weights) in ("best", "last") and not weights.is_file()):
         max_iter = (record.max_iter or 0) if job.solver.epochs else job.solver.max_iter
@@ -204,22 +242,38 @@ def _from_folder(folder: OutputFolder, weights: Path | None) -> _Stored:
         weights, values = chosen_weights(folder, job.solver, max_iter, choice)
     else:
         values = read_weights(weights)
+    return Run(job, data, weights, values, record, code_for_weights(folder.path, weights))
+
+
+def _from_folder(folder: OutputFolder, weights: Path | None) -> _Stored:
+    run = read_run(folder, weights)
+    job, where = run.job, run.written_data.origin
+    data = validate(DataSpec, run.written_data.value, where)
     net, source = job.net_in(Phase.TEST), data.test_source or data.train
-    if kept := code_for_weights(folder.path, weights):
+    if kept := run.kept:
         net, source = kept.in_net(net), source and kept.in_source(source)
     return _Stored(
         net,
-        values,
-        (folder.job, folder.weights, folder.best, weights),
+        run.weights,
+        (folder.job, folder.weights, folder.best, run.weights_file),
         source=source,
         where=part_origin(data, "test" if data.test else "train", where),
         batch=job.samples_per_shard,
-        record=record,
+        record=run.record,
         replaces_layers=data.test is not None or not job.num_test_nets,
     )
 
 
 def _feed(stored: _Stored, name: str, node: Node) -> ModelInput:
+    if model := stored.pretrained:
+        return replace(
+            input_from_layer(node, name),
+            transform=model.preprocessing or Transform(),
+            lacks_transform=model.preprocessing is None,
+            channel_order="rgb",
+            from_images=model.preprocessing is not None,
+            classes=model.class_names,
+        )
     record = stored.record
     recorded = record.find("test", None) or record.find("train", None)
     if stored.source is not None and (node.is_input or _is_replaced(stored, node, recorded)):

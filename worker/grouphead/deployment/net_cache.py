@@ -162,4 +162,5 @@ def _run_files(folder: OutputFolder) -> Iterator[Path]:
     for place in (folder.path, folder.checkpoints):
         with suppress(OSError), os.scandir(place) as entries:
             files = [Path(entry) for entry in entries if not entry.is_dir()]
-            yield from (file for file in files if file != folder.metrics and file.suffix != ".npz")
+            files = [file for file in files if file.suffix not in (".npz", ".csv", ".png")]
+            yield from (file for file in files if file != folder.metrics)

@@ -18,6 +18,13 @@ from numpy.typing import NDArray
 
 from grouphead.data.sources.base import Batch
 from grouphead.deployment import net_cache
+from grouphead.deployment.labels import (
+    are_pixels,
+    as_csv,
+    choose_classes,
+    class_scores,
+    named_classes,
+)
 from grouphead.deployment.models import Model, SampleShapes, open_model, unwritable
 from grouphead.deployment.samples import Inputs, Samples, open_samples
 from grouphead.errors import InputError
@@ -29,6 +36,9 @@ from grouphead.spec.files import StrPath, expand_path
 _VALUES_PER_BATCH = 2**22
 _MOST_SAMPLES = 256
 
+_Tell = Callable[[int], None]
+"""Is told how many samples are done."""
+
 
 def predict(
     model: StrPath,
@@ -36,6 +46,7 @@ def predict(
     *,
     weights: StrPath | None = None,
     out: StrPath | None = None,
+    labels: bool = False,
     blobs: Sequence[str] = (),
     device: str = "auto",
     batch_size: int | None = None,
@@ -48,10 +59,14 @@ def predict(
 ) -> dict[str, NDArray[Any]]:
     """Each output blob for all the samples, which are transformed as the model's test data was.
 
-    `model` is an output folder, a net file, or a Caffe2 predict net whose init net is `weights`.
-    `stage` adds to the net's stages, and `level` replaces its level.
+    `model` is an output folder, a net file, a pretrained model, or a Caffe2 predict net whose init
+    net is `weights`. `stage` adds to the net's stages, and `level` replaces its level.
     For images the result also has `files`, and `classes` if the model's have names. It is saved at
     `out` as npz. `progress` is told how many samples are done, and how many there are.
+
+    With `labels`, or an `out` that ends in .csv, the blobs give way to each sample's `label`,
+    `class` and `probability`. For a segmentation net, `out` may be a folder, which gets a PNG for
+    each image. The result then lists those as `masks`.
 
     The net is kept for later calls, until its files change or `clear_predict_cache` is called.
     """
@@ -67,8 +82,14 @@ def predict(
     loaded = net_cache.take(key) or load()
     opened = loaded.model
     samples = open_samples(inputs, opened, channel_order)
-    if out is not None:
-        opened.prepare_to_write([expand_path(out)], samples.files)
+    target = None if out is None else expand_path(out)
+    ending = "" if target is None else target.suffix.lower()
+    labels = labels or ending == ".csv"
+    scores = class_scores(opened) if labels or ending == ".png" else opened.scores
+    # A name with no ending stands for a folder only if the net turns out to give masks.
+    may_be_masks = target and scores and not labels and _suits_masks(target)
+    if target is not None and not may_be_masks:
+        opened.prepare_to_write([target], samples.files)
     batches = None
     if loaded.net is not None:
         with suppress(InputError):
@@ -79,32 +100,101 @@ def predict(
     if batches is None:
         batches = _fitted(opened, samples, batch_size, partial(_build, loaded, device))
     assert loaded.net is not None
-    pieces: dict[str, list[NDArray[Any]]] = {name: [] for name in opened.outputs}
+    net, feed = loaded.net, opened.feeds[opened.main_input]
+    if target and scores and may_be_masks:
+        batches = itertools.chain([first := next(batches)], batches)
+        sample = net.forward(first, blobs=[scores.blob])[scores.blob]
+        forget_passes(net)
+        if not (may_be_masks := are_pixels(sample, scores)) and ending == ".png":
+            raise InputError(
+                f'"{scores.blob}" is {describe(sample.shape)}, and so no mask; give --out a .csv '
+                "or an .npz file"
+            )
+        if not may_be_masks:
+            opened.prepare_to_write([target], samples.files)
+    tell = partial(_tell, progress, len(samples))
+    if target and may_be_masks:
+        results = _masks(net, opened, samples, target, tell)
+    elif labels:
+        results = _labels(net, opened, samples, batches, tell)
+    else:
+        results = _blobs(net, opened, samples, batches, tell)
+    net_cache.keep(loaded)
+    texts = {"files": samples.names, "classes": feed.classes}
+    results |= {key: np.array(each) for key, each in texts.items() if each and key not in results}
+    if target is not None and not may_be_masks:
+        try:
+            publish(target, as_csv(results) if ending == ".csv" else _as_npz(results))
+        except OSError as error:
+            raise unwritable(target, error) from None
+    return results
+
+
+def _suits_masks(out: Path) -> bool:
+    return out.is_dir() or out.suffix.lower() == ".png" or not (out.suffix or out.exists())
+
+
+def _tell(progress: Callable[[int, int], None] | None, total: int, done: int) -> None:
+    if progress:
+        progress(done, total)
+
+
+def _blobs(
+    net: Net, model: Model, samples: Samples, batches: Iterator[Batch], tell: _Tell
+) -> dict[str, NDArray[Any]]:
+    pieces: dict[str, list[NDArray[Any]]] = {name: [] for name in model.outputs}
     tables = {
         top
-        for layer in opened.net.layers
+        for layer in model.net.layers
         for top in layer.top
         if layer.type.lower() == "detectionoutput" and top in pieces
     }
     done = 0
     for batch in batches:
-        results = loaded.net.forward(batch, blobs=opened.outputs)
+        results = net.forward(batch, blobs=model.outputs)
         for name in pieces:
             pieces[name].append(_found(results[name], done) if name in tables else results[name])
-        done += len(batch[opened.main_input])
-        if progress:
-            progress(done, len(samples))
-    net_cache.keep(loaded)
+        tell(done := done + len(batch[model.main_input]))
     results = {
         name: np.concatenate(each) if name in tables else _joined(name, each, len(samples))
         for name, each in pieces.items()
     }
     _report_nans(samples, results)
-    texts = {"files": samples.names, "classes": opened.feeds[opened.main_input].classes}
-    results |= {key: np.array(each) for key, each in texts.items() if each and key not in results}
-    if out is not None:
-        _save(expand_path(out), results)
     return results
+
+
+def _labels(
+    net: Net, model: Model, samples: Samples, batches: Iterator[Batch], tell: _Tell
+) -> dict[str, NDArray[Any]]:
+    """The scores are let go after each batch, so any number of samples fits in memory."""
+    scores, pieces, done = class_scores(model), [], 0
+    for batch in batches:
+        values, count = net.forward(batch, blobs=[scores.blob]), len(batch[model.main_input])
+        pieces.append(choose_classes(values[scores.blob], count, scores))
+        tell(done := done + count)
+    results = named_classes(np.concatenate(pieces), model.feeds[model.main_input].classes)
+    _report_nans(samples, {scores.blob: results["probability"]})
+    return results
+
+
+def _masks(
+    net: Net, model: Model, samples: Samples, out: Path, tell: _Tell
+) -> dict[str, NDArray[Any]]:
+    from grouphead.deployment.masks import mask_of, mask_paths, write_mask
+
+    scores, name = class_scores(model), model.main_input
+    paths, window = (
+        mask_paths(out, samples.names, len(samples)),
+        model.feeds[name].transform.crop_size,
+    )
+
+    def run(batch: NDArray[np.float32]) -> NDArray[np.float32]:
+        return net.forward({name: batch}, blobs=[scores.blob])[scores.blob]
+
+    for done, (image, size) in enumerate(samples.whole_images()):
+        write_mask(paths[done], mask_of(image, size, window, scores, run))
+        tell(done + 1)
+    return {"masks": np.array(list(map(str, paths)))}
 
 
 def _spelt_out(settings: object) -> str:
@@ -200,14 +290,11 @@ def _report_nans(samples: Samples, results: Batch) -> None:
             warn(f'blob "{name}" is NaN or infinite{which}; check the weights and the inputs')
 
 
-def _save(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
+def _as_npz(arrays: Mapping[str, NDArray[Any]]) -> bytes:
     # numpy.savez would take a blob called "file" for its own argument.
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
         for name, values in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 npy.write_array(member, values, allow_pickle=False)
-    try:
-        publish(path, content.getvalue())
-    except OSError as error:
-        raise unwritable(path, error) from None
+    return content.getvalue()

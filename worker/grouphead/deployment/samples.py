@@ -48,6 +48,10 @@ class Samples(ABC):
     def batches(self, size: int) -> Iterator[Batch]:
         """Transformed samples in order, with at most `size` in each batch."""
 
+    @abstractmethod
+    def whole_images(self) -> Iterator[tuple[NDArray[np.float32], Shape]]:
+        """Each one as the transform leaves it without its crop, and its own height and width."""
+
 
 def open_samples(inputs: Inputs, model: Model, channel_order: str | None) -> Samples:
     if isinstance(inputs, np.ndarray):
@@ -100,6 +104,7 @@ class _Arrays(Samples):
                     f"{describe(own)}{fix}"
                 )
         self._count = len(self._arrays[model.main_input])
+        self._name, self._feed = model.main_input, model.feeds[model.main_input]
 
     def __len__(self) -> int:
         return self._count
@@ -110,6 +115,12 @@ class _Arrays(Samples):
             return
         for start in range(0, self._count, size):
             yield {name: self._rows(name, start, start + size) for name in self._arrays}
+
+    def whole_images(self) -> Iterator[tuple[NDArray[np.float32], Shape]]:
+        if len(self._arrays) > 1 or self._arrays[self._name].ndim != 4:
+            raise InputError(f"{self._label} must hold just images, for masks; give --out FILE.npz")
+        for image in self._arrays[self._name]:
+            yield _uncropped(as_fed(image[np.newaxis]), self._feed), image.shape[1:]
 
     def _rows(self, name: str, start: int, stop: int | None) -> NDArray[np.float32]:
         values = as_fed(self._arrays[name][start:stop])
@@ -134,6 +145,11 @@ class _Images(Samples):
                 f"images feed one input, but the model has {', '.join(model.feeds)}; give an npz "
                 "file with an array for each"
             )
+        if self._feed.lacks_transform:
+            logging.getLogger("grouphead").warning(
+                "the model does not say how its images are prepared, so it gets pixels of 0 to "
+                "255; give its mean_value, scale and sizes as --transform"
+            )
         sample = self._feed.sample or ()
         self._is_color = len(sample) == 3 and sample[0] != 1 if sample[1:] else self._feed.is_color
         if len(sample) == 1:
@@ -156,6 +172,11 @@ class _Images(Samples):
                 for _, alike in itertools.groupby(images, np.shape):
                     yield {self._name: np.concatenate(list(alike))}
 
+    def whole_images(self) -> Iterator[tuple[NDArray[np.float32], Shape]]:
+        for path in self.files:
+            image = self._read(path, self._is_color)
+            yield _uncropped(self._sized(image), self._feed), image.shape[1:]
+
     def _sample(self, path: Path) -> NDArray[np.float32]:
         try:
             return _transformed(self._fitted(path), self._preprocessor)
@@ -163,8 +184,10 @@ class _Images(Samples):
             raise InputError(f'"{path}" {error}') from None
 
     def _fitted(self, path: Path) -> NDArray[Any]:
+        return self._sized(self._read(path, self._is_color))
+
+    def _sized(self, image: NDArray[np.uint8]) -> NDArray[Any]:
         """A batch of one image, with the channels and size of the model's own samples."""
-        image = self._read(path, self._is_color)
         spec = self._feed.transform
         can_crop = self._only_crops and min(image.shape[1:]) + 2 * spec.pad >= spec.crop_size
         if self._size and image.shape[1:] != self._size and not can_crop:
@@ -226,6 +249,11 @@ def _as_batch(values: NDArray[Any], sample: Shape | None) -> NDArray[Any]:
         if values.size and (lengths == wanted or is_flat):
             return values.reshape(-1, *sample)
     return values
+
+
+def _uncropped(values: NDArray[Any], feed: ModelInput) -> NDArray[np.float32]:
+    whole = feed.transform.model_copy(update={"crop_size": 0, "pad": 0})
+    return _transformed(values, Preprocessor(whole, {"data": values.shape[1:]}, feed.where))[0, ...]
 
 
 def _transformed(values: NDArray[Any], preprocessor: Preprocessor) -> NDArray[np.float32]:

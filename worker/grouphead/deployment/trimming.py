@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from grouphead.compiler.graph import SOURCE_LAYER, Graph, Node, build_graph
 from grouphead.errors import InputError, suggest
 from grouphead.ir.wiring import Value
+from grouphead.layers.classification import Labelled
 from grouphead.layers.data import DataLayer, DummyData
 from grouphead.layers.forks.faces import MarginInnerProduct
 from grouphead.spec.net import LayerSpec, NetSpec, Phase
@@ -14,8 +16,21 @@ _PROBABILITIES = {
     **dict.fromkeys(("softmaxwithloss", "segnetsoftmaxwithloss"), "Softmax"),
     **dict.fromkeys(("sigmoidcrossentropyloss", "balancedsigmoidcrossentropyloss"), "Sigmoid"),
 }
+_PROBABILITIES_GIVEN = ("softmax", "sigmoid")
 _ACCURACIES = ("accuracy", "confusion", "segaccuracy", "segnetaccuracy")
 _TRAINING_KEYS = {"include": (), "exclude": (), "loss_weight": (), "propagate_down": ()}
+
+
+@dataclass(frozen=True)
+class ClassScores:
+    """The output from which classes are chosen, along `axis`.
+
+    `kind` says how its values become probabilities, or that they are.
+    """
+
+    blob: str
+    kind: Literal["softmax", "sigmoid", "probabilities"] = "softmax"
+    axis: int = 1
 
 
 @dataclass(frozen=True)
@@ -25,6 +40,7 @@ class Trimmed:
     layers: tuple[LayerSpec, ...]
     inputs: dict[str, Node]
     outputs: tuple[str, ...]
+    scores: ClassScores | None
 
 
 def trim(net: NetSpec, blobs: Sequence[str] = (), declared: Sequence[str] = ()) -> Trimmed:
@@ -53,7 +69,39 @@ def trim(net: NetSpec, blobs: Sequence[str] = (), declared: Sequence[str] = ()) 
         layers=tuple(n.spec.model_copy(update=_TRAINING_KEYS) for n in nodes if n not in sources),
         inputs={top.name: node for node in sources for top in node.tops if top in needed},
         outputs=tuple(dict.fromkeys(value.name for value in outputs)),
+        scores=_class_scores(graph, outputs, is_chosen=bool(blobs)),
     )
+
+
+def _class_scores(graph: Graph, outputs: Sequence[Value], is_chosen: bool) -> ClassScores | None:
+    """What the main accuracy or loss judges. A net that learnt to give other values has none."""
+    judges = [
+        node
+        for node in graph.nodes
+        if node.spec.type.lower() in (*_PROBABILITIES, *_ACCURACIES)
+        or isinstance(node.layer, Labelled)
+    ]
+    judges.sort(key=lambda node: (max(node.loss_weights, default=0), node.position))
+    candidates = [(node.bottoms[0], node) for node in judges if node.bottoms[0] in outputs][::-1]
+    if not candidates and (is_chosen or not any(node.layer.is_loss for node in graph.nodes)):
+        made_by = {value: graph.nodes[value.producer] for value in outputs[::-1]}
+        candidates = [
+            (value, node)
+            for value, node in made_by.items()
+            if node.spec.type.lower() in _PROBABILITIES_GIVEN
+            or value.name == "scores"
+            or len(made_by) == 1
+        ]
+    for value, node in candidates:
+        maker, axis = graph.nodes[value.producer].spec.type.lower(), 1
+        if node in judges or maker == "softmax":
+            axis = int(node.spec.options.get("axis", 1))
+        if maker in _PROBABILITIES_GIVEN:
+            return ClassScores(value.name, "probabilities", axis)
+        if maker != "argmax":
+            is_sigmoid = _PROBABILITIES.get(node.spec.type.lower()) == "Sigmoid"
+            return ClassScores(value.name, "sigmoid" if is_sigmoid else "softmax", axis)
+    return None
 
 
 def _test_graph(net: NetSpec) -> Graph:

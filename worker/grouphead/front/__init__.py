@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from grouphead.diagnostics.verify.verification import StepComparison
     from grouphead.host.devices import HostDevice
     from grouphead.runs.plan import RunPlan as RunPlan
+    from grouphead.runs.tester import EvaluationResult as EvaluationResult
     from grouphead.spec.job import JobSpec
 
 ChooseDevices = Callable[["JobSpec"], Sequence["HostDevice"]]
@@ -110,6 +111,40 @@ def verify_job(
         error = f"the job runs on one worker, but not on {workers}: {failure}"
         return Verdict(workers, compared, failure.layer, error)
     return Verdict(workers, compared)
+
+
+def evaluate_on(
+    model: str,
+    changes: Sequence[str],
+    weights: Path | None,
+    workers: int,
+    device: str,
+    choose: ChooseDevices,
+    run: "Train",
+) -> "EvaluationResult":
+    """As `grouphead.evaluate`, with the data divided among workers."""
+    from grouphead.deployment.evaluating import carrier_of, job_to_evaluate, result_in
+
+    job = job_to_evaluate(model, changes, weights)
+    with tempfile.TemporaryDirectory(prefix="grouphead-evaluate-") as scratch:
+        carrier = carrier_of(job, Path(scratch), workers, device)
+        if failure := run(carrier, Path(scratch), choose(carrier), None):
+            raise (InputError if failure.kind == "input" else TrainingError)(failure.message)
+        return result_in(Path(scratch))
+
+
+def continue_texts(
+    model: str, weights: Path | None, prompts: Sequence[str | Path], **settings: Any
+) -> list[tuple[str, str]]:
+    """Each prompt, which may be in a file, and what follows it. The settings are `generate`'s."""
+    from grouphead.data.tokens import text_pieces
+    from grouphead.deployment.generation import continuations
+    from grouphead.deployment.models import open_model
+
+    texts = [p if isinstance(p, str) else "".join(text_pieces([p], None)) for p in prompts]
+    return list(
+        zip(texts, continuations(open_model(model, weights), texts, **settings), strict=True)
+    )
 
 
 def check_machine(

@@ -17,6 +17,7 @@ from grouphead_api.v1 import jobs_pb2
 if TYPE_CHECKING:
     from grouphead.backends.base import Backend
     from grouphead.comm.base import Communicator
+    from grouphead.runs.tester import Tester
     from grouphead.runs.trainer import Trainer
 
 _LOG = logging.getLogger("grouphead")
@@ -29,7 +30,7 @@ class Rank:
     def __init__(self, rendezvous: Rendezvous) -> None:
         self._rendezvous = rendezvous
         self._pid = os.getpid()
-        self._trainer: Trainer | None = None
+        self._trainer: Trainer | Tester | None = None
         self._communicator: Communicator | None = None
         # Held for good by the thread that settles the outcome, so that there is only one.
         self._concluding = threading.RLock()
@@ -55,10 +56,11 @@ class Rank:
     def _train(self) -> bool:
         self._rendezvous.bind()
         # Only now, since the libraries that this loads read their GPU and thread counts once.
+        from grouphead.runs.tester import requested_tester
         from grouphead.runs.trainer import Trainer
 
         own = self._rendezvous.assignment()
-        trainer = Trainer(
+        trainer = requested_tester(own.folder, own.device) or Trainer(
             own.job,
             own.folder,
             device=own.device,

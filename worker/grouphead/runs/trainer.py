@@ -66,7 +66,7 @@ class Trainer(Hook):
         self.best: Best | None = None
         self.backend, code = open_backend(device), ""
         with self.backend.activate(), naming_kept_modules(folder):
-            self._replica = Replica(job, self.backend)
+            self._replica = Replica(job, self.backend, reviews="samples")
             self.solver = self._replica.job.solver
             for prepared in self._replica.prepared:
                 require_fed_inputs(prepared)

@@ -8,7 +8,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from grouphead.backends.base import HostArray
+from grouphead.backends.base import Backend, HostArray
 from grouphead.comm.base import Communicator, all_gather
 from grouphead.compiler.batch_means import (
     combining_layers,
@@ -17,15 +17,19 @@ from grouphead.compiler.batch_means import (
     follow_samples,
 )
 from grouphead.compiler.graph import Graph
+from grouphead.compiler.segments import Keep
+from grouphead.compiler.weights import Weights
 from grouphead.data.batches import Turn
 from grouphead.ir.wiring import Value
 from grouphead.layers.base import SUM
-from grouphead.runtime.executor import Executor
+from grouphead.runtime.executor import BuildOptions, Executor
 from grouphead.spec.job import JobSpec
 from grouphead.training.feed import Feed, own_shards
+from grouphead.training.preparation import PreparedNet
 from grouphead.training.results import Output, Outputs, Scores
 from grouphead.training.totals.base import gather_parts, read_later
 from grouphead.training.totals.detection import detection_totals
+from grouphead.training.totals.review import Reviewed, find_classifier, review_of
 from grouphead.training.totals.sums import accuracies_by_class, metrics_of, summed_totals, summing
 from grouphead.user_code.remembering import remembers_passes
 
@@ -230,14 +234,48 @@ class SourceEvaluation(Evaluation):
             means[value] = float(self.net.slots[value].data.read().sum())
 
 
-def evaluated_graph(graph: Graph, job: JobSpec) -> Graph:
-    """With segments of their own for the layers that a `SourceEvaluation` runs alone."""
-    if not job.spans_batch:
-        return graph
-    return replace(graph, cuts=cuts_around(graph, combining_layers(graph)))
+def open_evaluation(
+    job: JobSpec,
+    index: int,
+    test: PreparedNet,
+    backend: Backend,
+    weights: Weights,
+    *,
+    keep: Keep = (),
+    share_from: Executor | None = None,
+    reviews: Reviewed = "nothing",
+) -> Evaluation:
+    """Builds test net `index`. Only the first can give a confusion matrix."""
+    graph, as_caffe = test.graph, share_from is not None and share_from.settings.as_caffe
+    classifier = find_classifier(graph, "nothing" if index else reviews)
+    settings = BuildOptions(
+        _kept(graph, keep, classifier.blobs if classifier else ()),
+        job.seed,
+        gradients=False,
+        as_caffe=as_caffe,
+    )
+    if test.data is not None and job.spans_batch:
+        # A `SourceEvaluation` runs these layers alone.
+        graph = replace(graph, cuts=cuts_around(graph, combining_layers(graph)))
+    net = Executor(graph, backend, settings, weights, share_from, test.data)
+    batches = job.solver.test_iter[index] if job.solver.test_iter else 0
+    if test.data is None:
+        evaluation = Evaluation(net, Feed(net), batches, job)
+    else:
+        count = len(test.data.shards.source)
+        samples = min(count, batches * job.batch_size or count)
+        evaluation = SourceEvaluation(net, Feed(net), samples, job)
+    evaluation.totals += review_of(net, classifier, reviews)
+    return evaluation
 
 
-def watched_labels(graph: Graph) -> list[Value]:
-    """Those that an evaluation reads, to weigh its results."""
-    by_class = [node.bottoms[1] for node in accuracies_by_class(graph)]
-    return counted_values(follow_samples(graph).uneven) + by_class
+def _kept(graph: Graph, keep: Keep, reviewed: Sequence[Value]) -> Keep:
+    """With the labels that an evaluation reads, to weigh its results."""
+    if keep == "all":
+        return keep
+    labels = counted_values(follow_samples(graph).uneven)
+    labels += [node.bottoms[1] for node in accuracies_by_class(graph)]
+    # Names stand for last versions, so labels that are overwritten later need everything kept.
+    if any(graph.named[value.name] is not value for value in labels):
+        return "all"
+    return [name for name in keep if name in graph.named] + [v.name for v in (*labels, *reviewed)]

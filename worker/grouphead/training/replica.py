@@ -10,7 +10,6 @@ import numpy as np
 from grouphead.backends.base import Array, Backend, HostArray, Numerics
 from grouphead.comm.base import Communicator, all_gather, any_rank
 from grouphead.compiler.segments import Keep
-from grouphead.compiler.weights import Weights
 from grouphead.errors import TrainingError
 from grouphead.ir.expressions import Function, equal
 from grouphead.ir.ops import Reduce
@@ -19,14 +18,10 @@ from grouphead.runtime.executor import BuildOptions, Executor
 from grouphead.spec.job import JobSpec
 from grouphead.training.control.checks import with_epochs_settled
 from grouphead.training.control.standing import Standing
-from grouphead.training.evaluation import (
-    Evaluation,
-    SourceEvaluation,
-    evaluated_graph,
-    watched_labels,
-)
+from grouphead.training.evaluation import open_evaluation
 from grouphead.training.feed import Feed
-from grouphead.training.preparation import PreparedNet, net_roles, prepare, starting_weights
+from grouphead.training.preparation import net_roles, prepare, starting_weights
+from grouphead.training.totals.review import Reviewed
 from grouphead.training.totals.sums import idle_metrics
 
 _PIECE_ELEMENTS = 1 << 22
@@ -41,7 +36,13 @@ class Replica:
     """
 
     def __init__(
-        self, job: JobSpec, backend: Backend, keep: Keep = (), *, as_caffe: bool = False
+        self,
+        job: JobSpec,
+        backend: Backend,
+        keep: Keep = (),
+        *,
+        as_caffe: bool = False,
+        reviews: Reviewed = "nothing",
     ) -> None:
         self.job, self.backend = job, backend
         backend.set_numerics(Numerics(job.precision, job.deterministic))
@@ -67,7 +68,10 @@ class Replica:
         self.standing = Standing()
         self.feed = Feed(self.net)
         self.evaluations = [
-            self._evaluation(index, keep, weights) for index in range(job.num_test_nets)
+            open_evaluation(
+                job, index, test, backend, weights, keep=keep, share_from=self.net, reviews=reviews
+            )
+            for index, test in enumerate(self.prepared[1:])
         ]
         self.recent_losses: deque[float] = deque(maxlen=job.solver.average_loss)
 
@@ -132,30 +136,6 @@ class Replica:
             if borrow and not (self.backend.device.is_gpu or self.net.parameters.moved()):
                 return lambda: np.asarray(buffer)
             return self.backend.download_later(buffer)
-
-    def _evaluation(self, index: int, keep: Keep, weights: Weights) -> Evaluation:
-        job, test = self.job, self.prepared[1 + index]
-        settings = BuildOptions(
-            _test_keep(test, keep), job.seed, gradients=False, as_caffe=self.net.settings.as_caffe
-        )
-        graph = test.graph if test.data is None else evaluated_graph(test.graph, job)
-        net = Executor(graph, self.backend, settings, weights, self.net, test.data)
-        batches = job.solver.test_iter[index] if job.solver.test_iter else 0
-        if test.data is None:
-            return Evaluation(net, Feed(net), batches, job)
-        count = len(test.data.shards.source)
-        samples = min(count, batches * job.batch_size or count)
-        return SourceEvaluation(net, Feed(net), samples, job)
-
-
-def _test_keep(test: PreparedNet, keep: Keep) -> Keep:
-    if keep == "all":
-        return keep
-    labels = watched_labels(test.graph)
-    # Names stand for last versions, so labels that are overwritten later need everything kept.
-    if any(test.graph.named[value.name] is not value for value in labels):
-        return "all"
-    return [name for name in keep if name in test.graph.named] + [value.name for value in labels]
 
 
 def check_replicas(replica: Replica, communicator: Communicator) -> None:

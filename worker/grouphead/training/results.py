@@ -8,6 +8,7 @@ from enum import IntEnum
 from grouphead.ir.wiring import Value
 from grouphead.runtime.executor import Executor
 from grouphead.runtime.python.metric import Metric
+from grouphead.training.totals.matrix import Matrix
 
 _COLUMNS = ("step", "phase", "time", "lr", "loss")
 """The names that a row of metrics has for itself."""
@@ -50,6 +51,7 @@ class Scores:
     by_class: dict[str, float] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)
     """Lines that come before the outputs in Caffe's log."""
+    matrix: Matrix | None = None
 
 
 class Outputs:

@@ -1,10 +1,12 @@
 """Commands that read or write a model: `draw`, `predict`, `export` and `import`."""
 
+import math
 import os
 import re
 import sys
 import time
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +19,7 @@ from grouphead_service.cli import options, output
 from grouphead_service.cli.exit_codes import ExitCode
 
 _LINE_SECONDS = 10.0
+_CLASSES_LISTED = 10
 
 
 def add_draw_arguments(parser: ArgumentParser) -> None:
@@ -52,16 +55,25 @@ def execute_draw(arguments: Namespace) -> ExitCode:
 def add_predict_arguments(parser: ArgumentParser) -> None:
     add_model_arguments(parser)
     add = parser.add_argument
-    add(
+    given = parser.add_mutually_exclusive_group(required=True).add_argument
+    given(
         "--input",
         type=Path,
         nargs="+",
         action="extend",
-        required=True,
         metavar="IN",
-        help="an npz or npy file, or images and folders of them",
+        help="an npz or npy file, images and folders of them, or .txt files to continue",
     )
-    add("--out", type=Path, required=True, metavar="OUT.npz", help="where to write the outputs")
+    given(
+        "--prompt", action="append", metavar="TEXT", help="a text for a language model to continue"
+    )
+    add(
+        "--out",
+        type=Path,
+        metavar="OUT",
+        help="a .csv for the labels, a folder for masks, or an .npz for all outputs "
+        "(default: print the labels)",
+    )
     add("--device", default="auto", metavar="D", help="auto, cpu, cuda or cuda:N")
     add("--batch-size", type=options.count, metavar="N", help="the samples in one pass")
     add(
@@ -70,14 +82,35 @@ def add_predict_arguments(parser: ArgumentParser) -> None:
         choices=("bgr", "rgb"),
         help="the order in which the model takes an image's colours (default: as it was trained)",
     )
+    add = parser.add_argument_group("text").add_argument
+    add(
+        "--tokens",
+        type=options.count,
+        default=50,
+        metavar="N",
+        help="how many to add (default: 50)",
+    )
+    add(
+        "--temperature",
+        type=float,
+        default=0,
+        metavar="T",
+        help="above 0, draw each token in place of taking the likeliest",
+    )
+    add("--seed", type=options.whole_number, default=0, metavar="N", help="decides those draws")
 
 
 def execute_predict(arguments: Namespace) -> ExitCode:
+    if arguments.prompt or all(path.suffix.lower() == ".txt" for path in arguments.input):
+        return _continue_texts(arguments)
+    out = arguments.out
+    wants_labels = out is None or out.suffix.lower() == ".csv"
     with output.prints_to_stderr(), _progress() as show:
         results = grouphead.predict(
             arguments.model,
             arguments.input,
             out=arguments.out,
+            labels=wants_labels,
             device=arguments.device,
             batch_size=arguments.batch_size,
             channel_order=arguments.channel_order,
@@ -85,10 +118,52 @@ def execute_predict(arguments: Namespace) -> ExitCode:
             **_model_settings(arguments),
         )
     shapes = {name: values.shape for name, values in results.items()}
-    if arguments.json:
-        output.print_json({"out": str(arguments.out), "arrays": shapes, "error": None})
+    outcome: dict[str, object] = {"out": out and str(out), "arrays": shapes}
+    if wants_labels:
+        files = results["files"].tolist() if "files" in results else range(len(results["class"]))
+        rows = list(
+            zip(files, results["class"].tolist(), results["probability"].tolist(), strict=True)
+        )
+        outcome["labels"] = [
+            {"file": file, "class": name, "probability": None if math.isnan(share) else share}
+            for file, name, share in rows
+        ]
+        lines = [_label_table(rows)] if out is None else [f"Wrote {out}", *_class_lines(rows)]
+    elif "masks" in results and results["masks"].dtype.kind == "U":
+        outcome["masks"] = masks = results["masks"].tolist()
+        lines = [f"Wrote {masks[0]}" + f" and {len(masks) - 1:,} more" * (len(masks) > 1)]
     else:
-        output.print_result("\n".join([f"Wrote {arguments.out}", *_shape_lines(shapes)]))
+        lines = [f"Wrote {out}", *_shape_lines(shapes)]
+    if arguments.json:
+        output.print_json(outcome | {"error": None})
+    else:
+        output.print_result("\n".join(lines))
+    return ExitCode.SUCCESS
+
+
+def _label_table(rows: Sequence[tuple[object, str, float]]) -> str:
+    cells = ([file, name, f"{share:.4f}"] for file, name, share in rows)
+    return output.table(["file", "class", "probability"], cells, 1)
+
+
+def _class_lines(rows: Sequence[tuple[object, str, float]]) -> list[str]:
+    counts = Counter(" ".join(name.split()) or "-" for _, name, _ in rows)
+    lines = [f"  {name}: {count:,}" for name, count in counts.most_common(_CLASSES_LISTED)]
+    return lines + [f"  and {len(counts) - len(lines):,} more classes"] * (len(counts) > len(lines))
+
+
+def _continue_texts(arguments: Namespace) -> ExitCode:
+    if arguments.out is not None:
+        raise InputError("text is printed; to save it, send stdout to a file in place of --out")
+    settings = {key: getattr(arguments, key) for key in ("tokens", "temperature", "seed", "device")}
+    with output.prints_to_stderr():
+        prompts = arguments.prompt or arguments.input
+        texts = front.continue_texts(arguments.model, arguments.weights, prompts, **settings)
+    if arguments.json:
+        rows = [{"prompt": prompt, "text": text} for prompt, text in texts]
+        output.print_json({"texts": rows, "error": None})
+    else:
+        output.print_result("\n\n".join(prompt + text for prompt, text in texts))
     return ExitCode.SUCCESS
 
 
@@ -184,9 +259,8 @@ def execute_import(arguments: Namespace) -> ExitCode:
 
 def add_model_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "model", type=Path, metavar="MODEL", help="an output folder, or a net or Caffe2 predict net"
-    )
+    # No Path, which would drop a slash from hf://.
+    add("model", metavar="MODEL", help="an output folder, a net file, hf://OWNER/NAME or an .onnx")
     add(
         "--weights",
         type=Path,

@@ -204,6 +204,10 @@ class Source(ABC):
         """Every sample's `label`, for a split by class. It may take long, or give none."""
         return self.known_labels("label")
 
+    def name_of(self, index: int) -> str:
+        """What a reader of the report can find a sample by."""
+        return f"sample {index}"
+
     def take(self, indices: Indices, key: SampleKey) -> Batch:
         """The samples at `indices`, transformed, in contiguous arrays that the caller owns."""
         return self.normalize(self.join(self.read(indices, key)))

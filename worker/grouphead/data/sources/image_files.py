@@ -101,6 +101,10 @@ class ImageFiles(EncodedSource):
     def known_labels(self, blob: str) -> NDArray[Any]:
         return self._labels.get(blob, np.empty(0))
 
+    def name_of(self, index: int) -> str:
+        """The file and its folder, since the rest of the path is much the same for all."""
+        return str(Path(*self._locate(index)[0].parts[-2:]))
+
     def _fault(self, index: int, cause: str, blob: str) -> InputError:
         path, where = self._locate(index)
         return InputError(f'the sample at index {index}: "{path}" {cause}', where)

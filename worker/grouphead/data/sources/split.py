@@ -77,6 +77,9 @@ class Part(Source):
         self._whole.check_labels(blob, classes, ignore_label)
         self.label_rules = self._whole.label_rules
 
+    def name_of(self, index: int) -> str:
+        return self._whole.name_of(int(self._members[index]))
+
     def order(self, seed: int, stream: int, epoch: int) -> Indices:
         return self._order(seed, stream, epoch)
 

@@ -65,6 +65,10 @@ class TarShards(EncodedSource):
         yield from self._labels.values()
         yield from (self._content(i, MAX_JPEG_BYTES) for i in spread(len(self), _IMAGES_DIGESTED))
 
+    def name_of(self, index: int) -> str:
+        with Path(self._paths[self._shard(index)]).open("rb") as stream:
+            return member_name(stream, int(self._catalogue["header"][index]))
+
     def _fault(self, index: int, cause: str, blob: str) -> InputError:
         message = f"the sample at index {index}: {self._title(index)} {cause}"
         return InputError(message, self._named_at)

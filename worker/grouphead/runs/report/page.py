@@ -1,28 +1,59 @@
 """Puts the report together. It has no scripts, and loads nothing from elsewhere."""
 
 import math
-from collections.abc import Iterable, Mapping
-from datetime import timedelta
-from importlib import resources
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import numpy as np
 
+from grouphead.errors import InputError
 from grouphead.formats.atomic import publish
 from grouphead.formats.job_files import dump_job
+from grouphead.ir.shapes import describe
+from grouphead.runs.best import read_best
 from grouphead.runs.curves import Series, read_series
 from grouphead.runs.folder import OutputFolder
+from grouphead.runs.record import Record, SourceRecord
 from grouphead.runs.report.charts import HEIGHT, WIDTH, Chart, chart
+from grouphead.runs.report.classes import view_of
+from grouphead.spec.data import SourceSpec, Split
 from grouphead.spec.job import JobSpec
+from grouphead.spec.net import Phase
+from grouphead.training.control.validation import Best
+from grouphead.training.totals.matrix import Matrix
 
 _MAX_OUTPUTS = 24
 
 
 def write_report(
-    folder: OutputFolder, job: JobSpec, step: int, workers: int, on_gpus: bool
+    folder: OutputFolder,
+    job: JobSpec,
+    step: int,
+    workers: int,
+    on_gpus: bool,
+    matrices: Mapping[int, Matrix] | None = None,
 ) -> None:
+    """`matrices` are by step. That of the best weights is shown, or else the latest."""
+    best, record = read_best(folder.path) if job.solver.keep_best else None, None
+    with suppress(InputError):
+        record = Record.read(folder.path)
+    matrices = matrices or {}
+    shown = best.step if best and best.step in matrices else max(matrices, default=0)
     rows, stopped_at = folder.read_metrics(), step if step < job.solver.max_iter else None
-    page = render_report(job, rows, workers=workers, on_gpus=on_gpus, stopped_at=stopped_at)
+    page = render_report(
+        job,
+        rows,
+        workers=workers,
+        on_gpus=on_gpus,
+        stopped_at=stopped_at,
+        best=best,
+        record=record,
+        matrix=matrices.get(shown),
+        matrix_step=shown,
+    )
     publish(folder.report, page)
 
 
@@ -33,6 +64,10 @@ def render_report(
     workers: int,
     on_gpus: bool,
     stopped_at: int | None = None,
+    best: Best | None = None,
+    record: Record | None = None,
+    matrix: Matrix | None = None,
+    matrix_step: int = 0,
 ) -> bytes:
     import jinja2  # Here, to keep it off the path to the first step.
 
@@ -42,18 +77,26 @@ def render_report(
     outputs = {name: series[name] for name in names[:_MAX_OUTPUTS]}
     speed = times["train"].rate(job.batch_size) if "train" in times else None
     speed = speed if speed is not None and speed.values else None
-    template = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     pages = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
-    pages.filters["number"] = _number
-    page = pages.from_string(template).render(
+    pages.filters.update(number=_number, brief=_brief)
+    page = pages.get_template("page.html").render(
         job=job,
         workers=workers,
         on_gpus=on_gpus,
         stopped_at=stopped_at,
         figures=_figures(outputs, times, speed),
         charts=_charts(outputs, speed, rates.get("train"), job.solver.max_iter),
+        date=_date(times),
+        best=best or _best_of(series),
+        data=[_data_row(job, source) for source in (record.sources if record else ())],
+        classes=matrix and view_of(matrix),
+        matrix_step=matrix_step,
         has_training_rows="train" in times,
         left_out=len(names) - len(outputs),
         job_text=dump_job(job),
@@ -61,6 +104,58 @@ def render_report(
         height=HEIGHT,
     )
     return page.encode(errors="backslashreplace")
+
+
+def _date(times: Mapping[str, Series]) -> str:
+    """Of the last row. Its reader may be in another time zone than the worker was."""
+    known = filter(math.isfinite, (series.values[-1] for series in times.values()))
+    return f"{datetime.fromtimestamp(max(known, default=time.time()), UTC):%Y-%m-%d at %H:%M} UTC"
+
+
+def _best_of(series: Mapping[str, Mapping[str, Series]]) -> Best | None:
+    """For a job that names no output to watch: of an accuracy, or else of the loss."""
+    names = [name for name in series if "acc" in name.rpartition("/")[2].lower()]
+    for name in (*names, "loss"):
+        if (tests := series.get(name, {}).get("test")) and len(tests.values) > 1:
+            values = np.array(tests.values) * (-1 if name == "loss" else 1)
+            if not np.isnan(values).all():
+                at, is_loss = int(np.nanargmax(values)), name == "loss"
+                return Best(
+                    name, tests.values[at], int(tests.steps[at]), "min" if is_loss else "max"
+                )
+    return None
+
+
+def _data_row(job: JobSpec, source: SourceRecord) -> dict[str, str]:
+    spec = job.data.train if source.net == "train" else job.data.test
+    if source.layer is not None:
+        layers = job.layers_in(Phase.TRAIN if source.net == "train" else Phase.TEST)
+        paths = (each.options.get("source") for each in layers if each.name == source.layer)
+        told = " ".join(map(str, [f'layer "{source.layer}"', *filter(None, paths)]))
+    elif isinstance(spec, Split):
+        told = f"{spec.split:.0%} of that, held out"
+    else:
+        told = " ".join(_parts_of(spec))
+    shapes = (source.fed_shapes or source.shapes).items()
+    return {
+        "net": source.net,
+        "source": told,
+        "shapes": ", ".join(
+            f"{blob} {describe(shape)}" if shape else blob for blob, shape in shapes
+        ),
+        "samples": "" if source.samples is None else f"{source.samples:,}",
+        "classes": f"{len(source.classes):,}" if source.classes else "",
+    }
+
+
+def _parts_of(spec: SourceSpec | None) -> Iterator[str]:
+    """Its format, and where it lies."""
+    values = {} if spec is None else spec.model_dump()
+    for key in ("format", "path", "data", "module", "source"):
+        if isinstance(value := values.get(key), tuple):
+            yield value[0] + f" and {len(value) - 1:,} more" * (len(value) > 1)
+        elif value:
+            yield value
 
 
 def _figures(
@@ -87,6 +182,14 @@ def _charts(
         if series is not None:
             charts.append(chart(title, {"train": series}, steps, from_zero=True))
     return charts
+
+
+def _brief(count: int) -> str:
+    """A count of pixels would not fit in a cell."""
+    for size, unit in ((10**9, "G"), (10**6, "M"), (10**3, "k")):
+        if count >= 10 * size:
+            return f"{count / size:.0f}{unit}"
+    return str(count)
 
 
 def _number(value: float) -> str:

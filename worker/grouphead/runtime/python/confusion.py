@@ -16,6 +16,8 @@ from grouphead.runtime.python.metric import Metric, Sums
 Pairs = tuple[NDArray[np.int64], NDArray[np.int64]]
 """The labels that count, and the class that was chosen for each."""
 
+_LARGEST = float(np.finfo(np.float32).max)
+
 
 class Confusion(Metric):
     """The scores stay on their device, and only the chosen classes visit the host."""
@@ -89,3 +91,11 @@ def class_figures(counts: NDArray[Any]) -> dict[str, NDArray[np.float64]]:
         "f1": 2 * hits / np.maximum(labels + choices, 1),
         "iou": hits / np.maximum(labels + choices - hits, 1),
     }
+
+
+def log_probabilities(scores: NDArray[Any]) -> NDArray[np.float64]:
+    """The logarithm of the softmax of each row."""
+    rows = scores.astype(np.float64).clip(-_LARGEST, _LARGEST)
+    rows -= rows.max(axis=1, keepdims=True)
+    logs: NDArray[np.float64] = rows - np.log(np.exp(rows).sum(axis=1, keepdims=True))
+    return logs

@@ -59,7 +59,7 @@ class Metric(Layer):
         if self._mode == "alone":
             figures = figures_of(self, self._latest)
             top[0].reshape(() if "" in figures else (len(figures),))
-            top[0].data.flat = list(figures.values())
+            top[0].data[...] = np.reshape(list(figures.values()), top[0].shape)
 
     def backward(self, top: list[Blob], propagate_down: list[bool], bottom: list[Blob]) -> None:
         raise InputError(
