@@ -77,8 +77,11 @@ def test_the_readme(reader):
     steps = [("make --touch .venv/has-project", None), *sessions("README.md")]
     printed = follow(steps, folder, env)
     accuracies = [line.split()[1] for line in printed.splitlines() if line.startswith("accuracy ")]
-    assert len(accuracies) == 2
-    assert min(map(float, accuracies)) >= 0.97
+    digits, fine_tuned = map(float, accuracies)
+    assert digits >= 0.97
+    assert fine_tuned >= 0.9
+    labels = [line.split(",")[1] for line in (folder / "labels.csv").read_text().splitlines()]
+    assert labels.count("circle") >= 36
     assert (folder / "solver_iter_2.caffemodel").exists()
     assert (folder / "scripted.caffemodel").exists()
 

@@ -22,15 +22,13 @@ from grouphead.formats.pretrained_model import Pretrained
 from grouphead.formats.weights import Weights, write_weights
 from grouphead.host.environment import cache_folder
 from grouphead.spec.base import Origin
-from grouphead.spec.data import DataSpec, Transform
+from grouphead.spec.data import IGNORE_LABEL, DataSpec, Transform
 from grouphead.spec.documents import Document, from_python
 from grouphead.spec.validation import validate
 
 _CACHE = "pretrained-v1"
 _UNUSED_SECONDS = 30 * 24 * 3600
 _WITH_COLOURS = ("image_folder", "image_list", "image_mask", "leveldb", "lmdb", "tar")
-_NO_LABEL = 255
-"""In a mask."""
 
 
 def spell_out(job: Document, net: Document, search: SearchPath) -> Document:
@@ -43,7 +41,7 @@ def spell_out(job: Document, net: Document, search: SearchPath) -> Document:
     train = resolve_data(data, origin, search).train
     classes = spec.classes
     if classes is None and model.head and model.task != "language":
-        classes = len(getattr(train, "classes", ())) or None
+        classes = len(getattr(train, "classes", ()) or getattr(train, "mask_values", ())) or None
     if classes is not None:
         model = with_classes(model, classes, net.origin.locate("classes"))
     if spec.layers is None:
@@ -68,7 +66,7 @@ def _loss_layers(model: Pretrained, has_masks: bool, net: Document) -> list[dict
     scores = last.bottom[0] if last.type == "Softmax" else model.outputs[0]
     common: dict[str, Any] = {"bottom": [scores, "label"]}
     common |= {"axis": 2} if model.task == "language" else {}
-    common |= {"ignore_label": _NO_LABEL} if has_masks else {}
+    common |= {"ignore_label": IGNORE_LABEL} if has_masks else {}
     score = {"name": "confusion", "type": "Confusion"} if has_masks else {}
     return [
         {"name": "loss", "type": "SoftmaxWithLoss"} | common,

@@ -192,8 +192,7 @@ class KeptCode:
         layers, model = tuple(map(self._in_layer, net.layers)), net.made_from
         path = self._python_path("layers", net.python_path, _base(net))
         if model is not None:
-            files = {name: self._copy(_MODEL + name, path) for name, path in model.files.items()}
-            model = model.model_copy(update={"files": files})
+            model = model.model_copy(update={"files": self._model_copies(model.files)})
         return net.model_copy(update={"layers": layers, "python_path": path, "made_from": model})
 
     def in_data(self, data: DataSpec, net: NetSpec) -> DataSpec:
@@ -221,6 +220,15 @@ class KeptCode:
             return layer
         options = layer.options | {"mean_file": self._mean(written)}
         return layer.model_copy(update={"options": options})
+
+    def _model_copies(self, files: Mapping[str, str]) -> Mapping[str, str]:
+        """The originals while they are all the same, and otherwise copies in one folder."""
+        kept = {name.removeprefix(_MODEL): self.members[name] for name in self._of_model}
+        with suppress(OSError, KeyError):
+            if all(Path(files[name]).read_bytes() == content for name, content in kept.items()):
+                return files
+        root = _unpacked(tuple(kept.items()))
+        return {name: str(root / name) for name in kept}
 
     def _mean(self, written: str) -> str:
         return self._copy(self.index.means.get(written), written)

@@ -10,16 +10,19 @@ from grouphead import front
 from grouphead.errors import InputError
 from grouphead_service.cli import commands, output
 from grouphead_service.cli.exit_codes import ExitCode
-
-# In the repository this is a link to configs/digits. A wheel holds the files themselves.
-_STARTER = Path(__file__).parents[2] / "starter"
-_FILES = ("job.yaml", "swish.py", "data/README.md", "data/train.npz", "data/test.npz")
-_SCHEMA = "job.schema.json"
+from grouphead_service.cli.starters import SCHEMA, STARTERS
 
 
 def add_init_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("folder", type=Path, nargs="?", default=".", metavar="DIR", help="default: this folder")
+    add(
+        "--template",
+        choices=STARTERS,
+        default="digits",
+        help="fine-tune a classifier or a language model, or train a U-Net to segment; by "
+        "default a small net learns digits",
+    )
     add("--json", action="store_true", help="print the outcome as one JSON value")
 
 
@@ -27,12 +30,11 @@ def execute_init(arguments: Namespace) -> ExitCode:
     from grouphead.spec.files import expand_path
 
     folder = expand_path(arguments.folder)
-    files = {name: (_STARTER / name).read_bytes() for name in _FILES}
-    files["job.yaml"] = files["job.yaml"].replace(f"../{_SCHEMA}".encode(), _SCHEMA.encode())
-    files[_SCHEMA] = f"{front.job_schema()}\n".encode()
+    make_files, extras = STARTERS[arguments.template]
+    files = make_files() | {SCHEMA: f"{front.job_schema()}\n".encode()}
     _write_all({folder / name: content for name, content in files.items()})
     job = folder / "job.yaml"
-    output.say(f"Wrote {job}, with a Python layer and data. To train it:")
+    output.say(f"Wrote {job}, with {extras}. To train it:")
     output.say(f"  {shlex.join(['grouphead', 'run', str(job)])}")
     if arguments.json:
         output.print_json({"path": str(job), "error": None})
