@@ -49,6 +49,7 @@ def test_the_u_net_learns_its_masks(tmp_path):
     smaller = [
         "data.train.transform={resize: 32, crop_size: 32, mean_value: 128, scale: 0.0156}",
         "net.args={classes: 4, width: 8, depth: 2}",
+        "resources.threads=1",
     ]
     done = run_grouphead(
         "run", "job.yaml", *(f"--set={each}" for each in smaller), "--json", cwd=tmp_path
