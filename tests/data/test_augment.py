@@ -138,6 +138,7 @@ def write_job(folder, settings):
     "augment",
     [
         "[random_resized_crop, mirror]",
+        "{random_resized_crop, mirror}",
         "[mirror: true, random_resized_crop: {scale: [0.08, 1]}]",
         "\n    - random_resized_crop:\n    - mirror:",
     ],

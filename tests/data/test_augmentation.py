@@ -160,6 +160,7 @@ def test_a_mask_of_another_size_is_said_to_be_left_behind(tmp_path, caplog):
         ("random_resized_crop", 0.5, {"scale": [0.5, 1]}),
         ("vertical_flip", 0.1, {"probability": 0.1}),
         ("rotation", 30, {"degrees": 30}),
+        ("rotation", [0, 90], {"degrees": [0, 90]}),
         ("affine", 5, {"degrees": 5}),
         ("color_jitter", 0.2, {"brightness": 0.2, "contrast": 0.2, "saturation": 0.2}),
         ("color_jitter", 0, {}),
@@ -183,6 +184,7 @@ def test_a_short_form_survives_the_wire_and_the_resolved_job(tmp_path, name, num
     ("item", "message"),
     [
         ("colour_jitter", 'did you mean "color_jitter"?'),
+        ("horizontal_flip", "is called mirror"),
         ("randaugment", 'did you mean "rand_augment"?'),
         ("rotation: -10", "drop its sign"),
         ("rotation: {degrees: [10, -10]}", "write the least first"),

@@ -98,11 +98,13 @@ def check_job(
 
 
 def _summarize(net: Executor) -> list[LayerSummary]:
+    """The inputs that mixing adds are left out, since the job does not name them."""
+    added = net.graph.fed.keys() - {value for part in net.sources for value in part.data.blobs}
     return [
         LayerSummary(
             node.name,
             "Python" if node.is_traced else type(node.layer).__name__,
-            {top.name: net.built_shapes[top] for top in node.tops},
+            {top.name: net.built_shapes[top] for top in node.tops if top not in added},
             [use.shape for use in net.parameters.table.uses.get(node, ())],
         )
         for node in net.graph.nodes

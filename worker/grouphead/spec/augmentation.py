@@ -42,21 +42,21 @@ _Float32 = Annotated[float, Field(gt=-3.4e38, lt=3.4e38)]
 
 
 class _Item(Spec):
-    """One number in place of the settings gives those in `short`. The bare name gives `usual`."""
+    """A number or a range in place of the settings gives those in `short`, and a word `usual`."""
 
     short: ClassVar[tuple[str, ...]] = ("probability",)
     usual: ClassVar[dict[str, Any]] = {}
 
     @classmethod
-    def of_number(cls, number: float) -> dict[str, Any]:
-        return dict.fromkeys(cls.short, number)
+    def _spelt_out(cls, value: Any) -> dict[str, Any]:
+        return dict.fromkeys(cls.short, value)
 
     @model_validator(mode="before")
     @classmethod
     def _from_short_form(cls, given: Any) -> Any:
         if given is True:
             return cls.usual
-        return cls.of_number(given) if isinstance(given, int | float) else given
+        return given if isinstance(given, dict | Spec) else cls._spelt_out(given)
 
 
 class RandomResizedCrop(_Item):
@@ -69,8 +69,8 @@ class RandomResizedCrop(_Item):
     ratio: _Bounds[_Ratio] = (3 / 4, 4 / 3)
 
     @classmethod
-    def of_number(cls, number: float) -> dict[str, Any]:
-        return {"scale": (number, max(number, 1))}
+    def _spelt_out(cls, value: Any) -> dict[str, Any]:
+        return {"scale": value if isinstance(value, list | tuple) else (value, 1)}
 
 
 class Change(_Item):
@@ -177,9 +177,13 @@ class Augmentation(Spec):
     @model_validator(mode="before")
     @classmethod
     def _from_word(cls, given: Any) -> Any:
-        if isinstance(given, dict) and list(given.values()) == [None]:
-            (given,) = given
-        return {given: True} if isinstance(given, str) else given
+        given = {given: None} if isinstance(given, str) else given
+        # An item that was stored whole has a value for mirror, and null for what it lacks.
+        if not isinstance(given, dict) or isinstance(given.get("mirror"), bool):
+            return given
+        if "horizontal_flip" in given:
+            raise ValueError("a horizontal flip is called mirror; write that")
+        return {name: True if value is None else value for name, value in given.items()}
 
 
 def in_effect(augment: Sequence[Augmentation], kind: type[_Kind]) -> dict[str, _Kind]:
