@@ -168,3 +168,11 @@ def test_an_epoch_of_a_large_database_takes_little_memory(tmp_path):
     grown = subprocess.check_output([sys.executable, "-c", STREAM, path], env=child_environment())
     assert int(grown) < 30, "MiB, of 375"
     (path / "data.mdb").unlink()
+
+
+@pytest.mark.parametrize("is_encoded", [False, True])
+def test_channel_order_turns_caffes_bgr_into_rgb(is_encoded, tmp_path):
+    rgb = pixels(4, 5, 3)
+    record = datum(encoded(rgb) if is_encoded else rgb.transpose(2, 0, 1)[::-1])
+    source = opened("lmdb", write_lmdb(tmp_path / "set", [record]), channel_order="rgb")
+    assert np.array_equal(take(source)["data"], [rgb.transpose(2, 0, 1)])

@@ -54,7 +54,7 @@ def test_test_data_numbers_names_as_the_training_data_does(tmp_path):
     write_tar(tmp_path / "b.tar", samples([2], "txt", names))
     job = job_with(tmp_path, {"format": "tar", "path": "a.tar"}, {"format": "tar", "path": "b.tar"})
     train, test = parts_of(job)
-    assert train.class_names == test.class_names == ("cat", "dog", "emu")
+    assert job.data.train.classes == train.class_names == test.class_names == ("cat", "dog", "emu")
     assert [take(each)["label"].tolist() for each in (train, test)] == [[1, 0, 2], [2]]
     with pytest.raises(InputError, match='the label "emu" is not one of the classes'):
         opened("tar", tmp_path / "b.tar", classes=["cat"])

@@ -83,7 +83,7 @@ def test_a_missing_space_is_named():
         (
             "{path: a}",
             'train needs a "format"; choose from idx, npz, cifar, lmdb, leveldb, hdf5, '
-            "image_list, image_folder, python",
+            "image_list, image_folder, image_mask, tar, text, python",
         ),
         ("{format: npz}", 'key "path" in train is missing; add it'),
         (

@@ -168,6 +168,8 @@ def summarize(
         both = (float(found[0]), float(found[-1]))
         blobs[labels] = replace(blobs[labels], samples_read=count, range=both, stored_range=both)
         classes, are_exact = int(np.count_nonzero(found != ignored)), count == len(source)
+    if source.is_continuous:
+        classes = None
     if source.class_names:
         classes, are_exact = len(source.class_names), True
     skipped = defaultdict(list)

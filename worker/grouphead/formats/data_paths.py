@@ -140,10 +140,14 @@ def _own_classes(source: ImageSource, origin: Origin) -> tuple[str, ...]:
     if isinstance(source, ImageFolderSource):
         folders, _ = folder_entries(Path(source.path), origin.locate("path"))
         return tuple(folder.name for folder in folders)
-    # A fault in the list is for whoever opens the data. A trained model has no need of it.
+    # A fault in the files is for whoever opens the data. A trained model has no need of it.
     with suppress(InputError):
         if isinstance(source, ImageListSource):
             return listed_classes(source, None)
+        if isinstance(source, TarSource):
+            from grouphead.formats.tar_index import names_in_shards
+
+            return names_in_shards(source, origin)
     return ()
 
 
@@ -152,13 +156,14 @@ def _with_classes_of(train: SourceSpec, test: SourceSpec, origin: Origin) -> Sou
     if not isinstance(test, ImageSource) or test.classes:
         return test
     classes = train.classes if isinstance(train, ImageSource) else ()
-    if isinstance(test, ImageListSource) and not (classes and isinstance(train, ImageListSource)):
+    may_be_numbered = isinstance(test, ImageListSource | TarSource)
+    if may_be_numbered and not (classes and type(train) is type(test)):
         # Numbers stay numbers, even where the training folders are called 1, 2 and 10.
         if not (names := _own_classes(test, origin)):
             return test
         if not classes:
             raise InputError(
-                f'the test list has names for labels, such as "{names[0]}", but the training data '
+                f'the test data has names for labels, such as "{names[0]}", but the training data '
                 'has numbers; list the names in "classes", in the order of those numbers',
                 origin.locate("path"),
             )

@@ -26,6 +26,7 @@ from grouphead.data.sources.databases import open_database
 from grouphead.data.sources.lmdb_pages import DamagedError
 from grouphead.errors import InputError
 from grouphead.formats.caffe import messages as caffe_messages
+from grouphead.host.data_cache import cached
 from grouphead.ir.shapes import describe
 from grouphead.spec.base import Origin
 from grouphead.spec.data import LmdbSource
@@ -119,8 +120,14 @@ class DatumSource(EncodedSource):
         return np.array(labels if blob == "label" else [])
 
     def all_labels(self) -> NDArray[Any]:
-        with self._unchanged():
-            return np.fromiter((self._datum(i).label for i in range(len(self))), np.int32)
+        def read() -> Iterator[bytes]:
+            with self._unchanged():
+                labels = np.fromiter((self._datum(i).label for i in range(len(self))), "<i4")
+            yield labels.tobytes()
+
+        which = ["labels", self._spec.path, len(self), self._catalogue["stamp"].tolist()]
+        with cached(which, [], read) as file:
+            return np.frombuffer(file.read(), "<i4")
 
     @contextmanager
     def _unchanged(self) -> Iterator[None]:

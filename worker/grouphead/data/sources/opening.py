@@ -3,7 +3,7 @@
 import os
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,8 +23,6 @@ from grouphead.spec.pairs import ImagePairsSource
 
 __all__ = ["Source", "open_part", "open_source", "reopen_source", "runs_user_code"]
 
-_Images = TypeVar("_Images", bound=specs.ImageSource)
-
 
 def open_part(
     data: specs.DataSpec, part: str, seed: int, where: Origin, *, with_gaps: Collection[str] = ()
@@ -33,8 +31,6 @@ def open_part(
     spec, split = data.train if part == "train" else data.test_source, data.test
     if spec is None:
         return None
-    if isinstance(data.train, specs.TarSource) and isinstance(spec, specs.ImageSource):
-        spec = spec if spec is data.train else _with_classes_of(data.train, spec, where.at("train"))
     source = open_source(spec, part_origin(data, part, where), with_gaps=with_gaps)
     if not isinstance(split, specs.Split):
         return source
@@ -124,13 +120,6 @@ def _reopen(opening: Opening, catalogue: Mapping[str, NDArray[Any]]) -> Source:
 def runs_user_code(spec: specs.SourceSpec) -> bool:
     """Whether opening the source imports the user's Python, which only a worker may do."""
     return isinstance(spec, specs.PythonSource)
-
-
-def _with_classes_of(train: specs.TarSource, test: _Images, where: Origin) -> _Images:
-    """Unlike a folder's classes, those of shards are not known until they have been indexed."""
-    if test.classes:
-        return test
-    return test.model_copy(update={"classes": open_source(train, where).class_names or ()})
 
 
 def _with_full_transform(spec: specs.SourceSpec) -> specs.SourceSpec:

@@ -15,15 +15,13 @@ from grouphead.data.images import MAX_IMAGE_BYTES, BadImageError, NoDecoderError
 from grouphead.data.jpegs import MAX_JPEG_BYTES, EncodedSource
 from grouphead.data.randomness import Indices, SampleKey
 from grouphead.data.sources.base import DamagedImageError, Stored, changed_file, spread, stamp
-from grouphead.data.tar_index import member_name, read_index
 from grouphead.errors import InputError, Location, suggest
 from grouphead.formats.image_lists import composed
+from grouphead.formats.tar_index import find_shards, member_name, read_index
 from grouphead.spec.base import Origin
 from grouphead.spec.data import TarSource
-from grouphead.spec.file_sets import find_files, matching_paths
 
 _IMAGES_DIGESTED = 32
-_SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst")
 
 
 class TarShards(EncodedSource):
@@ -117,12 +115,7 @@ class TarShards(EncodedSource):
 
 def open_shards(spec: TarSource, where: Origin) -> TarShards:
     place = where.locate("path")
-    shards = [
-        shard
-        for index, pattern in enumerate(spec.path)
-        for path in matching_paths(Path(pattern), where.locate("path", index))
-        for shard in (_shards_in(path, place) if path.is_dir() else [path])
-    ]
+    shards = find_shards(spec, where)
     stamps = np.array([stamp(path.stat()) for path in shards])
     rows, counts, names = read_index(shards, spec, place)
     if not len(rows):
@@ -148,13 +141,6 @@ def open_shards(spec: TarSource, where: Origin) -> TarShards:
         fix = "give each image a .cls, .json or .txt member of the same name"
         source.unusable = {"label": InputError(f'"{shards[0]}" has no labels; {fix}', place)}
     return source
-
-
-def _shards_in(folder: Path, where: Location | None) -> list[Path]:
-    shards = [path for path in find_files(folder, where) if path.name.lower().endswith(_SUFFIXES)]
-    if not shards:
-        raise InputError(f'"{folder}" holds no .tar file; check the path', where)
-    return shards
 
 
 def _labels_of_names(

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from grouphead.data.cache import cached
 from grouphead.data.randomness import Indices, SampleKey
 from grouphead.data.sources.base import Source, Stored, spread
 from grouphead.data.tokens import load_tokenizer, text_pieces, token_ids
 from grouphead.errors import InputError
+from grouphead.host.data_cache import cached
 from grouphead.spec.base import Origin
 from grouphead.spec.data import TextSource
 from grouphead.spec.file_sets import find_files, matching_paths

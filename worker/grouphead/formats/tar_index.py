@@ -13,10 +13,12 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from grouphead.data.cache import cached
 from grouphead.errors import InputError, Location, suggest
 from grouphead.formats.image_lists import composed
+from grouphead.host.data_cache import cached
+from grouphead.spec.base import Origin
 from grouphead.spec.data import TarSource
+from grouphead.spec.file_sets import find_files, matching_paths
 from grouphead.spec.files import IMAGE_SUFFIXES, open_file
 
 MAX_CLASS_NAMES, MAX_NAME_LENGTH, MAX_LABEL_BYTES = 2**17, 200, 2**24
@@ -26,6 +28,7 @@ _ROW = np.dtype(
 )
 """Where an image's member and its bytes begin. `name` is a place among the names, or else -1."""
 
+_SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst")
 _LABEL_ENDINGS = ("cls", "json", "txt")
 _UNPACKERS = {
     b"\x1f\x8b": "gunzip",
@@ -39,6 +42,20 @@ _TRAILER = 8
 _AGAIN = "download or write it again"
 _CAPTIONS = "if these are captions, say in label which members hold the classes"
 _NOT_PLAIN = "is a link or a sparse file; write the shard with tar -h --hard-dereference"
+
+
+def find_shards(spec: TarSource, where: Origin) -> list[Path]:
+    return [
+        shard
+        for index, pattern in enumerate(spec.path)
+        for path in matching_paths(Path(pattern), where.locate("path", index))
+        for shard in (_shards_in(path, where.locate("path")) if path.is_dir() else [path])
+    ]
+
+
+def names_in_shards(spec: TarSource, where: Origin) -> tuple[str, ...]:
+    """Of the classes, unless the labels are numbers."""
+    return tuple(sorted(read_index(find_shards(spec, where), spec, where.locate("path"))[2]))
 
 
 def read_index(
@@ -81,6 +98,13 @@ def member_name(stream: BinaryIO, header: int) -> str:
     stream.seek(header)
     with tarfile.TarFile(fileobj=stream, errors="replace") as archive:
         return member.name if (member := archive.next()) else ""
+
+
+def _shards_in(folder: Path, where: Location | None) -> list[Path]:
+    shards = [path for path in find_files(folder, where) if path.name.lower().endswith(_SUFFIXES)]
+    if not shards:
+        raise InputError(f'"{folder}" holds no .tar file; check the path', where)
+    return shards
 
 
 class _Shard:

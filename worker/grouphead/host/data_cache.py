@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import BinaryIO
 
 from grouphead.errors import InputError
-from grouphead.formats.atomic import publish_all, remove_partial_files
 from grouphead.host.environment import cache_folder
 
 VERSION = 1
@@ -29,6 +28,7 @@ def cached(settings: object, files: Sequence[Path], make: _Make) -> BinaryIO:
     One process makes it while the others wait. Where there can be no cache, each makes its own.
     """
     slot = _digest([VERSION, settings, list(map(str, files))])
+    folder = Path(tempfile.gettempdir())
     try:
         with ExitStack() as stack:
             try:
@@ -42,7 +42,7 @@ def cached(settings: object, files: Sequence[Path], make: _Make) -> BinaryIO:
             return _open_entry(folder, files, make)
     except OSError as error:
         raise InputError(
-            f'cannot use "{error.filename}" for the cache of the data: {error.strerror}; make room '
+            f'cannot keep the cache of the data in "{folder}": {error.strerror}; make room '
             "there, or set GROUPHEAD_CACHE_DIR to another folder"
         ) from None
 
@@ -50,16 +50,22 @@ def cached(settings: object, files: Sequence[Path], make: _Make) -> BinaryIO:
 def _open_entry(folder: Path, files: Sequence[Path], make: _Make) -> BinaryIO:
     entry = folder / f"{(state := _state(files))}.bin"
     if not entry.exists():
-        remove_partial_files(folder)
         for outdated in folder.glob("*.bin"):
             outdated.unlink()
-        publish_all(entry, make())
-        if _state(files) != state:
-            entry.unlink()
-            raise InputError(
-                f'the data in "{os.path.commonpath(files)}" changed while it was being read; wait '
-                "until it is complete"
-            )
+        partial = folder / "partial.bin"
+        try:
+            with partial.open("wb") as stream:
+                stream.writelines(make())
+                stream.flush()
+                os.fsync(stream.fileno())
+            if _state(files) != state:
+                raise InputError(
+                    f'the data in "{os.path.commonpath(files)}" changed while it was being read; '
+                    "wait until it is complete"
+                )
+            partial.replace(entry)
+        finally:
+            partial.unlink(missing_ok=True)
     return entry.open("rb")
 
 
@@ -73,7 +79,7 @@ def _remove_unused(root: Path) -> None:
     for lock in root.glob("*/lock"):
         with suppress(OSError):
             if time.time() - lock.stat().st_mtime > _UNUSED_SECONDS:
-                for path in (*lock.parent.glob("*.bin"), *lock.parent.glob(".*.partial"), lock):
+                for path in (*lock.parent.glob("*.bin"), lock):
                     path.unlink()
                 lock.parent.rmdir()
 
