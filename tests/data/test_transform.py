@@ -39,6 +39,13 @@ def test_evaluation_takes_the_centre_and_does_not_mirror(tmp_path):
     )
 
 
+def test_a_centre_between_pixels_may_be_rounded_as_in_torchvision(tmp_path):
+    for centering, left in (("floor", 1), ("even", 2)):
+        images = IMAGES[:, :, :4, :6]
+        source = source_of(tmp_path, {"crop_size": 3, "centering": centering}, data=images)
+        np.testing.assert_array_equal(take(source)["data"], images[:, :, :3, left : left + 3])
+
+
 def test_windows_change_with_the_seed_and_step_but_not_with_the_shard_size(tmp_path):
     source = source_of(tmp_path, {"crop_size": 3, "mirror": True}, data=IMAGES)
 

@@ -55,7 +55,7 @@ def exported(run):
     [RESNET, "gpt2", *(pytest.param(n, marks=pytest.mark.slow) for n in ("deit", "untied-gpt2"))],
 )
 def test_the_original_keys_hold_the_trained_weights(tmp_path, name, caplog):
-    run, net = trained(tmp_path, name)
+    run, net = trained(tmp_path, name, augment=["random_resized_crop", "mirror"])
     caplog.clear()
     files, case = exported(run), models.recorded(name)
     assert not caplog.messages

@@ -1,12 +1,20 @@
 """Each architecture against what timm or transformers computed."""
 
+import json
+
 import numpy as np
 import pytest
 
 import grouphead
-from grouphead.data.resizing import resize_image, resized_shape
+from grouphead.data.sources.opening import open_source
 from grouphead.formats.hub.reading import read_hub
+from grouphead.formats.net_files import net_document
+from grouphead.formats.weights import write_weights
+from grouphead.spec.base import Origin
+from grouphead.spec.data import NpzSource
 from grouphead.spec.net import LayerSpec
+from tests.data.files import take
+from tests.deployment.models import run_onnx
 from tests.formats.hub import models
 
 NAMES = models.recorded_names()
@@ -94,12 +102,22 @@ def test_dropout_and_preprocessing_are_the_librarys(tmp_path, name):
         assert model.preprocessing is None
         return
     assert list(model.net.layers[0].options["shape"][1:]) == case["sample"]
-    spec, image = model.preprocessing, models.picture().transpose(2, 0, 1)
-    size = resized_shape(image.shape[1:], spec.resize)
-    image = resize_image(image, size, spec.antialias, interpolation=spec.interpolation)
-    # torchvision, which timm uses, rounds a crop's offset to even, and transformers rounds it down.
-    whole = round if name.startswith("timm") else int
-    top, left = (whole((side - spec.crop_size) / 2) for side in size)
-    diagonal = image[:, top:, left:].diagonal(0, 1, 2)[:, : spec.crop_size : 3]
-    values = (diagonal.T - spec.mean_value) * spec.scale
-    np.testing.assert_allclose(values.T, case["diagonal"], atol=1e-5)
+    np.savez(tmp_path / "picture.npz", data=models.picture().transpose(2, 0, 1)[None])
+    spec = NpzSource(
+        format="npz", path=str(tmp_path / "picture.npz"), transform=model.preprocessing
+    )
+    (image,) = take(open_source(spec, Origin()))["data"]
+    np.testing.assert_allclose(image.diagonal(0, 1, 2)[:, ::3], case["diagonal"], atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NAMES)
+def test_an_onnx_export_gives_the_librarys_scores(tmp_path, name):
+    model, case = read(tmp_path, name)
+    (tmp_path / "net.yaml").write_text(json.dumps(net_document(model.net).value))
+    write_weights(weights := tmp_path / "w.safetensors", model.weights)
+    files = tmp_path / "net.yaml", tmp_path / "m.onnx"
+    grouphead.export(*files, to="onnx", weights=weights, shape=case["sample"])
+    data, _ = models.batch_for(case["sample"], case["classes"], 0)
+    scores = run_onnx(tmp_path / "m.onnx", {"data": data})["scores"]
+    np.testing.assert_allclose(scores, case["scores"], atol=1e-4, rtol=0)

@@ -107,7 +107,8 @@ class Preprocessor:
         # Small samples of one size, such as CIFAR's, are cut far faster all at once.
         data = _padded(data, self.spec.pad)
         slack = np.subtract(data.shape[2:], cropped[1:]).astype(np.uint64)
-        windows[:, :2] = np.where(draws[:, [_IS_RANDOM]], draws[:, :2] % (slack + 1), slack // 2)
+        centre = np.array([self.spec.central_offset(int(each)) for each in slack], np.uint64)
+        windows[:, :2] = np.where(draws[:, [_IS_RANDOM]], draws[:, :2] % (slack + 1), centre)
         windows[:, _MIRROR] = draws[:, _MIRROR] & int(self.spec.mirror)
         return windows_of(data, windows, cropped[1:]), windows
 
@@ -121,7 +122,7 @@ class Preprocessor:
         (whole, cropped), pad = self._fit(shape, may_vary), self.spec.pad
         slacks = (whole[1] + 2 * pad - cropped[1], whole[2] + 2 * pad - cropped[2])
         top, left = (
-            (word % (slack + 1) if draw[_IS_RANDOM] else slack // 2) - pad
+            (word % (slack + 1) if draw[_IS_RANDOM] else self.spec.central_offset(slack)) - pad
             for word, slack in zip(draw, slacks, strict=False)
         )
         return Cut(Box(0, 0, *shape[1:]), whole[1:], Box(top, left, *cropped[1:]), is_mirrored)

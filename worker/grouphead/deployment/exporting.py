@@ -147,6 +147,8 @@ def _preparation(name: str, feed: ModelInput, stored: Shape, sample: Shape) -> I
         steps.append(f"resize it to {describe(sample[1:])}")
     elif spec.resize or (stored != sample and not feed.is_only_cropped):
         steps.append(f"resize it to {describe(spec.resize or stored[1:])}")
+    if steps and spec.interpolation != "bilinear":
+        steps[0] += f" with a {spec.interpolation} filter"
     # Without a crop_size, the padding is all cut away again.
     if spec.crop_size and (steps or feed.is_only_cropped):
         steps += [f"pad it with {spec.pad} zeros on each side"] * bool(spec.pad)

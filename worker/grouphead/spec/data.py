@@ -38,6 +38,7 @@ class Transform(Spec):
     interpolation: Lower[Literal["bilinear", "bicubic"]] = "bilinear"
     pad: Side = 0
     crop_size: Side = 0
+    centering: Lower[Literal["floor", "even"]] = "floor"
     mirror: bool = False
     mean_value: Repeated[_Float32] = ()
     mean_file: Name | None = None
@@ -48,6 +49,10 @@ class Transform(Spec):
         if self.mean_value and self.mean_file:
             raise ValueError("there is both a mean_file and a mean_value; keep one")
         return self
+
+    def central_offset(self, slack: int) -> int:
+        """Half of an odd slack is rounded down, as in Caffe, or to even, as in torchvision."""
+        return slack // 2 if self.centering == "floor" else round(slack / 2)
 
     def with_central_resize(self) -> Self:
         """For a net that is trained on random resized crops: its crop then shows the middle."""

@@ -16,7 +16,7 @@ SUMMARIES = {
     "doctor": "check this machine's libraries and devices",
     "evaluate": "score a trained model on test data, with its confusion matrix",
     "predict": "run a trained model on images, arrays or text",
-    "export": "write a trained model for Caffe or as ONNX",
+    "export": "write a trained model as ONNX, for Caffe, or in the hub's layout",
     "import": "turn Caffe's solver or net into an editable YAML job",
     "caffe": "Caffe's own tools, such as train and convert_imageset, with their flags",
     "python": "run a script in which `import caffe` works, on one worker or several",

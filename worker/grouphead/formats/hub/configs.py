@@ -68,7 +68,8 @@ class TimmImages(Config):
         elif self.crop_mode != "squash":
             resize = resize[:1]
         crop = height if height == width else 0
-        return _transform(resize, crop, self.interpolation, 1 / 255, self.mean, self.std)
+        transform = _transform(resize, crop, self.interpolation, 1 / 255, self.mean, self.std)
+        return transform.model_copy(update={"centering": "even"})
 
 
 class TimmArguments(Config):

@@ -20,6 +20,8 @@ from grouphead.spec.data import Transform
 
 _Json = dict[str, Any]
 
+_VALUES = {"mean_value", "scale"}
+_GEOMETRY = Transform.model_fields.keys() - _VALUES - {"mirror", "centering"}
 _LABEL_KEYS = ("label_names", "label_descriptions", "label_offset", "labels")
 
 
@@ -139,18 +141,20 @@ def _is_same(stated: Transform | None, model: Classifier) -> bool:
     if stated is None:
         return False
     both = (stated, model.transform)
-    sizes = [each.model_dump(exclude={"mirror", "mean_value", "scale"}) for each in both]
+    sizes = [each.model_dump(include=_GEOMETRY) for each in both]
     if not model.transform.resize:
         # Images of the model's own size come through either unchanged.
         is_whole = set(stated.resize) == set(model.sample[1:]) and not model.transform.crop_size
-        sizes[0] |= {"resize": (), "crop_size": 0} if is_whole else {}
+        sizes[0] |= sizes[1] | {"mean_file": None, "pad": 0} if is_whole else {}
     numbers = [_per_channel(each, model.sample[0]) for each in both]
     return sizes[0] == sizes[1] and np.allclose(numbers[0], numbers[1], rtol=1e-5, atol=0)
 
 
 def _note_difference(written: Transform, model: Classifier) -> None:
     if not _is_same(written, model):
-        used = model.transform.model_dump(mode="json", exclude_defaults=True, exclude={"mirror"})
+        used = model.transform.model_dump(
+            mode="json", exclude_defaults=True, include=_GEOMETRY | _VALUES
+        )
         logging.getLogger("grouphead").warning(
             "the library's own preprocessing cannot do what the run's transform did, so prepare "
             f"images yourself: {json.dumps(used)}"
