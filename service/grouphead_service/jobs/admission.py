@@ -104,7 +104,9 @@ def _extended(job: Job, old: SolverSpec, request: jobs_pb2.ResumeJobRequest) -> 
     elif request.HasField("max_iter"):
         max_iter, epochs = request.max_iter, None
     patience = request.patience if request.HasField("patience") else old.patience
-    new = old.model_copy(update={"max_iter": max_iter, "epochs": epochs, "patience": patience})
+    wanted = {"max_iter": max_iter, "epochs": epochs, "patience": patience}
+    # A key that is set is sent, and a released worker refuses one that it does not know.
+    new = old.model_copy(update={k: v for k, v in wanted.items() if v != getattr(old, k)})
     has_succeeded = job.state is State.SUCCEEDED
     if has_succeeded and old.patience and job.progress.step < job.max_iter:
         if (patience or 0) <= old.patience:

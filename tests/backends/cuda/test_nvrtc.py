@@ -24,6 +24,7 @@ from tests.data.test_gpu_decoding import listed
 from tests.data.test_reading_ahead import loading
 from tests.emulator import installation
 from tests.nets import layer
+from tests.training.jobs import write_job
 
 pytestmark = pytest.mark.nvidia
 
@@ -168,3 +169,11 @@ def test_resnets_kernels_move_16_bytes_at_once_and_fit_two_blocks(resnet_launche
                 tensors = len(re.findall(macro, source))
                 assert len(re.findall(rf"{access}\.global\.v4\.[buf]32", ptx)) >= tensors, source
     assert wide >= 10
+
+
+@pytest.mark.parametrize("kind", ["LARS", "LAMB"])
+def test_layerwise_updates_and_the_average_compile_cleanly(tmp_path, kind):
+    job = write_job(tmp_path, solver={"type": kind, "weight_decay": 0.1, "ema": 0.9})
+    with recorded_launches() as seen:
+        grouphead.Solver(job, device="cuda", keep=()).step()
+    assert compile_and_check(seen, "sm_90")

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import grouphead
-from grouphead import Solver
+from grouphead import InputError, Solver
 from grouphead.formats.weights import read_weights
 from grouphead.runs.best import read_best
+from grouphead.runs.plan import plan_run
 from grouphead.spec.solver import SolverSpec, goal_by_name
 from grouphead.training.control.standing import Standing
 from tests.nets import assert_close, layer, random
@@ -142,3 +143,36 @@ def test_two_workers_resume_it_and_decide_alike(whole, tmp_path):
     assert [row["lr"] for row in metrics(out, "test")] == [
         row["lr"] for row in metrics(whole, "test")
     ]
+
+
+def test_scores_on_other_test_data_are_no_bar(whole, tmp_path):
+    out, job = shutil.copytree(whole, tmp_path / "out"), overfitting(tmp_path, **EVERYTHING)
+    np.savez(tmp_path / "test.npz", **samples() | {"label": (np.arange(21) + 1) % 3})
+    run(job, out, resume=True)
+    assert read_best(out).value > read_best(whole).value
+    assert read_best(out).step >= metrics(whole, "test")[-1]["step"]
+
+
+@pytest.mark.parametrize(
+    ("name", "is_known"),
+    [("table/mean_iou", True), ("table", False), ("table/iou", False), ("accuracy/top", False)],
+)
+def test_the_results_of_a_confusion_layer_are_known_beforehand(name, is_known, tmp_path):
+    layers = [*LAYERS, layer("table", "Confusion", bottom=["scores", "label"])]
+    job = write_job(tmp_path, layers, test=samples(), solver={"keep_best": name})
+    if not is_known:
+        with pytest.raises(InputError, match=f'the test results have no "{name}"'):
+            plan_run(grouphead.load_job(job))
+        return
+    run(job, tmp_path / "out")
+    scores = [row[name] for row in metrics(tmp_path / "out", "test")]
+    assert read_best(tmp_path / "out").value == max(scores) > min(scores)
+
+
+@pytest.mark.slow
+def test_a_stop_on_any_device_resumes_to_the_same_bits(device, tmp_path):
+    job = overfitting(tmp_path, **EVERYTHING | {"epochs": 4})
+    run(job, tmp_path / "whole", device)
+    assert not run(job, tmp_path / "parts", device, stop_after=5)[1]
+    run(job, tmp_path / "parts", device, resume=True)
+    np.testing.assert_equal(outcome(tmp_path / "parts"), outcome(tmp_path / "whole"))

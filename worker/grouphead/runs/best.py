@@ -50,6 +50,6 @@ def set_best_aside(folder: OutputFolder) -> None:
     if folder.best.exists():
         aside = folder.best.rename(spare_name(folder.best))
         _log.warning(
-            f'"{folder.best}" is damaged, or was not chosen by this job\'s keep_best, so the '
+            f'"{folder.best}" is damaged, or was chosen by another output or test data, so the '
             f"search for the best begins again; that file is kept as {aside.name}"
         )

@@ -105,7 +105,15 @@ class RunPlan:
             folder.remove_unfinished()
             reported = folder.report.stat().st_mtime_ns if folder.report.exists() else 0
             if step > self.step and reported < folder.metrics.stat().st_mtime_ns:
-                write_report(folder, self.job, step, workers, on_gpus)
+                write_report(folder, self._counted_job(), step, workers, on_gpus)
+
+    def _counted_job(self) -> JobSpec:
+        """Only the workers may have known how many steps its epochs are."""
+        with suppress(InputError):
+            if not self.job.solver.is_length_known and (record := Record.read(self.folder)):
+                solver = self.job.solver.model_copy(update={"max_iter": record.max_iter or 0})
+                return self.job.model_copy(update={"solver": solver})
+        return self.job
 
     def _make_folder(self) -> None:
         if not self._is_new:

@@ -107,6 +107,7 @@ class Recorder:
         self._is_settled = 0 < self._step == replica.job.solver.max_iter
         self._code = KeptCode.gather(replica.job)
         self._earlier_code: KeptCode | None = None
+        self.has_other_test_data = False
         if not self._step or self._is_settled:
             return
         if earlier := _if_readable(lambda: Record.read(folder)):
@@ -160,6 +161,7 @@ class Recorder:
             if (before := earlier.find(source.net, source.layer))
             and (change := source.change_since(before))
         }
+        self.has_other_test_data = any(net != "train" for net, _ in changes.values())
         for title, (net, change) in changes.items():
             effect = (
                 "the resume is inexact" if net == "train" else "test results are not comparable"

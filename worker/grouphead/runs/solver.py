@@ -30,7 +30,7 @@ from grouphead.runtime.net import Net, net_over
 from grouphead.runtime.versions import InPlaceVersions
 from grouphead.spec.files import StrPath, expand_path
 from grouphead.spec.job import JobSpec
-from grouphead.training.control.checks import check_frozen, check_patterns, require_evaluations
+from grouphead.training.control.checks import check_frozen, check_settings
 from grouphead.training.control.validation import Best, Validator
 from grouphead.training.hooks import FinishEarly, Hook
 from grouphead.training.loop import Loop, is_test_due
@@ -65,8 +65,7 @@ class Solver:
         notice_copies(os.environ, "a Solver", _log.warning)
         backend = _open(job, gpu) if device is None else open_backend(device)
         self._access = Access(backend)
-        require_evaluations(job)
-        check_patterns(job)
+        check_settings(job)
         with self._access():
             self._replica = Replica(job, backend, keep, as_caffe=self._as_caffe)
             self._stepper = self._stepper_class(self._replica, self._connect())

@@ -23,7 +23,8 @@ from grouphead.runs.rescue import Rescue
 from grouphead.runs.saving import Saver
 from grouphead.runs.takeover import PendingStart
 from grouphead.spec.job import JobSpec
-from grouphead.training.control.checks import check_frozen, check_reach
+from grouphead.training.control.checks import check_frozen, check_reach, check_settings
+from grouphead.training.control.standing import Standing
 from grouphead.training.control.validation import Best, Validator
 from grouphead.training.data_review import review_data
 from grouphead.training.data_wait import DataWait
@@ -64,6 +65,7 @@ class Trainer(Hook):
         self._held_best: tuple[Best, Weights] | None = None
         self._lost_best = False
         self.best: Best | None = None
+        check_settings(job)  # A job that came through the API may have had no check.
         self.backend, code = open_backend(device), ""
         with self.backend.activate(), naming_kept_modules(folder):
             self._replica = Replica(job, self.backend, reviews="samples")
@@ -190,7 +192,10 @@ class Trainer(Hook):
 
     def _validator(self, communicator: Communicator) -> Validator:
         continues = self._writes and self.solver.keep_best and not self._replaces
-        stored = sound_best(self._folder) if continues else None
+        is_other_test = self._recorder is not None and self._recorder.has_other_test_data
+        if any_rank(is_other_test, communicator, self.backend):
+            self._replica.standing = Standing(drops=self._replica.standing.drops)
+        stored = sound_best(self._folder) if continues and not is_other_test else None
         validator = Validator(self._replica, communicator, self._keep_best, stored)
         self.best, standing = validator.best, self._replica.standing
         self._lost_best = bool(continues) and self.best is None

@@ -125,8 +125,7 @@ def preflight(job: JobSpec, *, is_trained: bool = False) -> JobSpec:
     """
     job.worker_counts()
     _check_test_settings(job)
-    checks.require_evaluations(job)
-    checks.check_patterns(job)
+    checks.check_settings(job)
     settled = checks.with_epochs_settled(job, None, None)
     shapes: dict[Value, Shape] = {}
     weights = starting_weights(job)

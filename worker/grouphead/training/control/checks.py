@@ -61,7 +61,9 @@ def check_reach(job: JobSpec, step: int) -> None:
         )
 
 
-def check_patterns(job: JobSpec) -> None:
+def check_settings(job: JobSpec) -> None:
+    """The checks that need only the job."""
+    _require_evaluations(job)
     names = [layer.name for layer in job.layers_in(Phase.TRAIN)]
     for key in ("lr_mult", "decay_mult"):
         for pattern in getattr(job.solver, key):
@@ -89,7 +91,7 @@ def check_frozen(job: JobSpec, table: ParameterTable, report: WeightReport | Non
             )
 
 
-def require_evaluations(job: JobSpec) -> None:
+def _require_evaluations(job: JobSpec) -> None:
     solver = job.solver
     if solver.watching and job.data.test is None and not any(solver.test_iter):
         raise InputError(
