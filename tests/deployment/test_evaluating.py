@@ -102,3 +102,17 @@ def test_workers_need_not_divide_the_batch(tmp_path):
     lines = [line.split() for line in run_grouphead("evaluate", run).stdout.splitlines()]
     assert ["accuracy", "0.6000"] in lines
     assert ["red", "0", "1", "2"] in lines
+
+
+def test_a_change_to_a_split_does_not_score_the_training_data(tmp_path):
+    run = with_other(tmp_path, {"split": 0.5})
+    assert evaluate(run, ["data.test.transform={scale: 2}", "batch_size=5"]).confusion.sum() == 3
+    assert "unknown key" in refusal(evaluate, run, "data.test.threads=0")
+
+
+def test_the_data_layer_that_a_job_replaced_is_left_out(tmp_path):
+    paint(tmp_path / "other", _OTHER)
+    own = {"name": "in", "type": "Data", "top": ["data", "label"], "source": "x", "batch_size": 7}
+    layers, train = [own, CLASSIFIER[0] | {"bottom": "data"}, *CLASSIFIER[1:]], photos(tmp_path)
+    run = run_of(tmp_path, layers, {"train": train, "test": train | {"path": "other"}})
+    assert evaluate(run).confusion.tolist() == _CONFUSION

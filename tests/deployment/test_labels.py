@@ -3,6 +3,8 @@
 import csv
 import json
 import math
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from tests.commands import run_grouphead
 from tests.deployment.scorers import CLASSIFIER, COLOURS, SEGMENTER, paint, photos, run_of, save
 from tests.formats.hub.models import write_model
 from tests.spec.refusals import refusal
+from tests.training.totals import user_metrics
 
 _SURE = math.exp(2) / (math.exp(2) + 2)
 
@@ -50,6 +53,15 @@ def test_names_stay_text_in_a_spreadsheet(tmp_path, monkeypatch):
         ("'-b.png", "'=SUM(1)"),
         ("c\n.png", 'é, "z"'),
     ]
+
+
+def test_metrics_are_no_predictions(tmp_path):
+    shutil.copy(Path(user_metrics.__file__), tmp_path)
+    census = {"name": "n", "type": "Python", "module": "user_metrics", "layer": "Census"}
+    confusion = {"name": "c", "type": "Confusion", "bottom": ["scores", "label"]}
+    layers = [*CLASSIFIER, census | {"bottom": "scores"}, confusion]
+    run = run_of(tmp_path, layers, {"train": photos(tmp_path)})
+    assert list(predict(run, tmp_path / "photos")) == ["scores", "prob", "files", "classes"]
 
 
 def plain_run(folder, loss, outputs=1):

@@ -12,6 +12,7 @@ from grouphead.formats.data_paths import resolve_data
 from grouphead.formats.job_files import load_job
 from grouphead.formats.net_files import SearchPath
 from grouphead.formats.pretrained import names_model
+from grouphead.runs.contents import is_run_file
 from grouphead.runs.folder import OutputFolder
 from grouphead.runs.tester import REQUEST, EvaluationResult, Tester
 from grouphead.spec.data import DataSpec, SourceSpec, Split, Transform
@@ -58,10 +59,15 @@ def job_to_evaluate(model: StrPath, overrides: Sequence[str], weights: StrPath |
             f'"{model}" has no test data or loss; give a job file with this model as '
             "net.pretrained, and with data.test"
         )
+    if path.suffix.lower() in (".safetensors", ".caffemodel"):
+        raise InputError(f'"{path}" has only weights; give its job or folder, and it as --weights')
+    if path.name == "job.yaml" and is_run_file(path):
+        # As a job, it would stand for the weights from which the run started.
+        path = path.parent
     if path.is_dir():
         job = _of_run(OutputFolder(path), changes, file)
     else:
-        job = load_job(path, changes).with_shards_settled()
+        job = _on_one_worker(load_job(path, changes))
         files = (*job.weight_files, *([absolute_path(file)] if file else []))
         if not files:
             raise InputError(f'"{path}" has no weights; give its output folder, or --weights')
@@ -76,9 +82,13 @@ def _of_run(folder: OutputFolder, changes: Sequence[str], weights: Path | None) 
     if any(each.path[0] == "weights" for each in overrides.values()):
         raise InputError("to score other weights, give --weights")
     of_data = [each for each in overrides.values() if each.path[0] == "data"]
-    run = read_run(folder, weights, [t for t, each in overrides.items() if each.path[0] != "data"])
-    job, written = run.job, run.written_data
-    of_test = [each for each in of_data if _gives_other_data(each)]
+    others = [text for text, each in overrides.items() if each.path[0] != "data"]
+    if any(each.path == ("batch_size",) for each in overrides.values()):
+        others = ["shard_size=null", "resources.workers=1", *others]
+    run = read_run(folder, weights, others)
+    job, written = _on_one_worker(run.job), run.written_data
+    of_test = [each for each in of_data if each.path[1:2] == ("test",)]
+    of_test = of_test if any(map(_gives_other_data, of_test)) else []
     for override in (each for each in of_data if each not in of_test):
         written = override.apply(written, skip=1)
     stored = validate(DataSpec, written.value, written.origin)
@@ -105,11 +115,19 @@ def _of_run(folder: OutputFolder, changes: Sequence[str], weights: Path | None) 
     return job.model_copy(update=settled)
 
 
+def _on_one_worker(job: JobSpec) -> JobSpec:
+    """With the shards that it has on its own workers."""
+    job.worker_counts()
+    resources = job.resources.model_copy(update={"workers": 1, "min_workers": None})
+    return job.with_shards_settled().model_copy(update={"resources": resources})
+
+
 def _gives_other_data(override: Override) -> bool:
-    """As against another split of the training data."""
+    """As against another way to read the job's own test data, or to split it off."""
     value, keys = override.value.value, override.path[2:3]
-    keys = keys or (tuple(value) if isinstance(value, dict) else ())
-    return override.path[1:2] == ("test",) and {"split", "seed"}.isdisjoint(keys)
+    if not keys and not isinstance(value, dict):
+        return True
+    return not {"path", "data", "module", "args"}.isdisjoint(keys or value)
 
 
 def _other_data(own: SourceSpec | None, overrides: Sequence[Override], model: Model) -> Document:

@@ -44,6 +44,8 @@ from grouphead.spec.solver import StateChange
 from grouphead.spec.validation import validate
 from grouphead.spec.yaml_text import parse_yaml
 
+_NO_FILES = "{train: {format: python, module: none, source: none}}"
+
 SampleShapes = Sequence[int] | Mapping[str, Sequence[int]]
 """The shape of a sample of the main input, or of each input by its name."""
 
@@ -232,9 +234,12 @@ def read_run(folder: OutputFolder, weights: Path | None, overrides: Sequence[str
             f'"{folder.path}" holds only part of a run, since a download or an --overwrite is '
             "under way or was killed; let it end, or repeat it"
         )
-    job = load_job(folder.job, ["data={}", "weights=null", *overrides], live_code=True)
     document = parse_yaml(read_text(folder.job), str(folder.job))
     data = Document(document.value.get("data") or {}, document.origin.at("data"))
+    # A source with no files stands in, or the data layers that it replaced would set the batch.
+    stand_in = _NO_FILES if isinstance(data.value, dict) and data.value.get("train") else "{}"
+    job = load_job(folder.job, [f"data={stand_in}", "weights=null", *overrides], live_code=True)
+    job = job.model_copy(update={"data": DataSpec()})
     record = Record.read(folder.path) or Record(sources=())
     if weights is None or (str(weights) in ("best", "last") and not weights.is_file()):
         max_iter = (record.max_iter or 0) if job.solver.epochs else job.solver.max_iter

@@ -9,8 +9,10 @@ from grouphead.errors import InputError, suggest
 from grouphead.ir.wiring import Value
 from grouphead.layers.classification import Labelled
 from grouphead.layers.data import DataLayer, DummyData
+from grouphead.layers.external import Python
 from grouphead.layers.forks.faces import MarginInnerProduct
 from grouphead.spec.net import LayerSpec, NetSpec, Phase
+from grouphead.user_code.files import ancestor_names
 
 _PROBABILITIES = {
     **dict.fromkeys(("softmaxwithloss", "segnetsoftmaxwithloss"), "Softmax"),
@@ -173,7 +175,7 @@ def _predictions(graph: Graph, sources: Sequence[Node]) -> list[Value]:
     unusable = set(labels)
     kept = []
     for node in graph.nodes:
-        if node in judges or not unusable.isdisjoint(node.bottoms):
+        if node in judges or _is_metric(node, graph) or not unusable.isdisjoint(node.bottoms):
             unusable.update(node.tops)
         elif node not in sources:
             kept.append(node)
@@ -188,6 +190,13 @@ def _predictions(graph: Graph, sources: Sequence[Node]) -> list[Value]:
         and graph.named.get(top.name) is top
         and not fed.isdisjoint(_ancestors(graph, [top]))
     ]
+
+
+def _is_metric(node: Node, graph: Graph) -> bool:
+    """By the text of its class, since nothing may be imported yet."""
+    if not isinstance(layer := node.layer, Python) or node.spec.type.lower() != "python":
+        return False
+    return "Metric" in ancestor_names(layer.layer, layer.module, graph.spec.python_path)
 
 
 def _is_builtin_judge(node: Node) -> bool:

@@ -14,6 +14,7 @@ from grouphead.diagnostics.decoding import DecodedData, decode_data, skipping_da
 from grouphead.diagnostics.trials import writing_to
 from grouphead.errors import InputError
 from grouphead.ir.shapes import Shape
+from grouphead.layers.registry import find_type
 from grouphead.runs.checkpoint import encode_states
 from grouphead.runtime.access import Access
 from grouphead.runtime.executor import Executor
@@ -103,7 +104,7 @@ def _summarize(net: Executor) -> list[LayerSummary]:
     return [
         LayerSummary(
             node.name,
-            "Python" if node.is_traced else type(node.layer).__name__,
+            "Python" if node.is_traced else find_type(node.spec).__name__,
             {top.name: net.built_shapes[top] for top in node.tops if top not in added},
             [use.shape for use in net.parameters.table.uses.get(node, ())],
         )

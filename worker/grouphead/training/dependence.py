@@ -16,7 +16,7 @@ from grouphead.layers.joining import Concat
 from grouphead.layers.reshaping import Tile
 from grouphead.spec.job import JobSpec
 from grouphead.spec.net import Phase
-from grouphead.user_code.files import UserCode
+from grouphead.user_code.files import ancestor_names
 
 _LISTED = 3
 
@@ -60,9 +60,7 @@ def _seems_traced(node: Node, job: JobSpec) -> bool:
     """By the text of its class, since nothing may be imported yet."""
     if not isinstance(node.layer, Python):
         return False
-    if isinstance(named := node.layer.layer, type):
-        return "TracedLayer" in (base.__name__ for base in named.__mro__)
-    return "TracedLayer" in UserCode(job.net.python_path, (node.layer.module,)).bases_of(named)
+    return "TracedLayer" in ancestor_names(node.layer.layer, node.layer.module, job.net.python_path)
 
 
 def _note(

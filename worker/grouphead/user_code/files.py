@@ -247,3 +247,10 @@ def _installed_in(folder: str) -> set[str]:
 
 def _is_installed(file: ModuleFile, installed: Container[str]) -> bool:
     return file.name in installed or Path(file.folder).name in ("site-packages", "dist-packages")
+
+
+def ancestor_names(named: str | type, module: str, python_path: tuple[str, ...]) -> set[str]:
+    """Of a layer's class. Nothing is imported."""
+    if isinstance(named, type):
+        return {base.__name__ for base in named.__mro__}
+    return UserCode(python_path, (module,)).bases_of(named)

@@ -99,7 +99,8 @@ class _Reader:
             tuple(names[each] for each in outputs),
             task,
             layers[places[0]].name if places else None,
-            _class_names(self._model, head.shape[1] if head else 0),
+            _class_names(self._model, [y.shape[1] for y in outputs if len(y.shape) > 1]),
+            own_channel_order=_own_channel_order(self._model),
         )
 
     def _error(self, message: str) -> InputError:
@@ -274,10 +275,17 @@ def _is_size_blind(draft: Draft) -> bool:
     return draft.type in _SIZE_BLIND
 
 
-def _class_names(model: Any, count: int) -> tuple[str, ...]:
+def _class_names(model: Any, counts: Sequence[int]) -> tuple[str, ...]:
     """Grouphead's own exports list them."""
     try:
         names = json.loads(notes_of(model).get("classes", "[]"))
     except (ValueError, RecursionError):
         return ()
-    return tuple(map(str, names)) if isinstance(names, list) and len(names) == count else ()
+    return tuple(map(str, names)) if isinstance(names, list) and len(names) in counts else ()
+
+
+def _own_channel_order(model: Any) -> str | None:
+    """Grouphead's own exports say so in their description."""
+    if model.producer_name != "grouphead":
+        return None
+    return "bgr" if "takes colours in the order BGR" in model.doc_string else "rgb"
