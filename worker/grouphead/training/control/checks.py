@@ -12,7 +12,6 @@ from grouphead.errors import InputError, suggest
 from grouphead.ir.shapes import Shape
 from grouphead.ir.wiring import Value
 from grouphead.layers.classification import Accuracy
-from grouphead.layers.confusion import Confusion
 from grouphead.runtime.input.sources import NetData, open_layer_data
 from grouphead.spec.job import JobSpec
 from grouphead.spec.net import Phase
@@ -114,9 +113,9 @@ def check_watched(
     plain = ["loss"] * bool(graph.losses)
     for value in outputs:
         node = graph.nodes[value.producer]
-        if isinstance(node.layer, Confusion):
+        if node.spec.type.lower() == "confusion":
             if (
-                node.layer.per_class
+                node.spec.options.get("per_class")
                 and name.startswith(f"{value.name}/")
                 and "/" in name[len(value.name) + 1 :]
             ):
@@ -158,7 +157,7 @@ def goal_of(job: JobSpec, tests: Sequence[Graph]) -> Goal:
     for value in graph.outputs:
         if name.removeprefix("output/") == value.name or name.startswith(f"{value.name}/"):
             layer = graph.nodes[value.producer].layer
-            if isinstance(layer, Accuracy | Confusion):
+            if isinstance(layer, Accuracy):
                 return "max"
             if layer.is_loss or graph.losses.get(value, 0) > 0:
                 return "min"
