@@ -35,26 +35,24 @@ class Line:
     series: MetricSeries
 
 
-async def job_figures(series: Iterable[MetricSeries], last_step: int) -> list[Markup]:
+async def job_figures(series: Sequence[MetricSeries]) -> list[Markup]:
     """A chart for each name, with its training and test curves together."""
     lines: dict[str, list[Line]] = {}
     for each in _in_order(series):
         lines.setdefault(_TITLES.get(each.name, each.name), []).append(
             Line(each.phase, each.phase, each)
         )
-    return await _figures(lines, last_step, has_legend=True)
+    return await _figures(lines, has_legend=True)
 
 
-async def shared_figures(
-    runs: Sequence[tuple[str, Sequence[MetricSeries]]], last_step: int
-) -> list[Markup]:
+async def shared_figures(runs: Sequence[tuple[str, Sequence[MetricSeries]]]) -> list[Markup]:
     """A chart for each name and phase. A run has a label, and the color of its place."""
     places = {each: place for place, (_, series) in enumerate(runs) for each in series}
     lines: dict[str, list[Line]] = {}
     for each in _in_order(places):
         title, place = _TITLES.get(each.name, f"{each.phase} {each.name}"), places[each]
         lines.setdefault(title, []).append(Line(f"c{place % COLORS}", runs[place][0], each))
-    return await _figures(lines, last_step, has_legend=False)
+    return await _figures(lines, has_legend=False)
 
 
 def _in_order(series: Iterable[MetricSeries]) -> list[MetricSeries]:
@@ -62,9 +60,9 @@ def _in_order(series: Iterable[MetricSeries]) -> list[MetricSeries]:
     return sorted(shown, key=lambda each: (each.name != "loss", each.name in _TITLES))
 
 
-async def _figures(
-    lines: Mapping[str, Sequence[Line]], last_step: int, has_legend: bool
-) -> list[Markup]:
+async def _figures(lines: Mapping[str, Sequence[Line]], has_legend: bool) -> list[Markup]:
+    """They share their steps, which end with the data, so that a long job's start can be seen."""
+    last_step = max((line.series.last_step for own in lines.values() for line in own), default=0)
     figures = []
     for title, own in lines.items():
         figures.append(_figure(title, tuple(own), last_step, has_legend))
@@ -75,7 +73,6 @@ async def _figures(
 @lru_cache(512)
 def _figure(title: str, lines: tuple[Line, ...], last_step: int, has_legend: bool) -> Markup:
     """A series is a new object only once its file has grown, so most visits draw nothing."""
-    last_step = max(last_step, *(line.series.last_step for line in lines))
     curves = [(line.style, line.series.curve) for line in lines]
     chart = chart_of_curves(title, curves, last_step, from_zero=lines[0].series.name in _TITLES)
     values = {

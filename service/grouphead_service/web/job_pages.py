@@ -63,9 +63,7 @@ class JobPages:
 
     async def _overview(self, visit: Visit) -> Response:
         job = await self._runs.status(visit.caller, visit.job_id)
-        charts = await figures.job_figures(
-            await self._runs.series(visit.caller, job.id), job.max_iter
-        )
+        charts = await figures.job_figures(await self._runs.series(visit.caller, job.id))
         log = await self._log(visit, job, 0, _GLANCE_BYTES) if _owns(visit, job) else None
         return await _tab(visit, "overview", job, charts=charts, log=log)
 
@@ -132,7 +130,7 @@ class JobPages:
         return await visit.page(
             "compare.html",
             jobs=jobs,
-            charts=await figures.shared_figures(series, max((j.max_iter for j in jobs), default=0)),
+            charts=await figures.shared_figures(series),
             results=list(dict.fromkeys(name for job in jobs for name in job.progress.test)),
             settings=dict(zip(own, differing, strict=True)),
             keys=keys[:_SETTINGS_SHOWN],

@@ -154,6 +154,7 @@ TEMPLATES.filters |= {
     "duration": duration,
     "moment": _moment,
     "setting": _setting,
+    "without_folders": lambda text: re.sub(r"(?<!\S)/[^\s:]{,1024}/(?=[^\s:/]+:[0-9])", "", text),
     "sentence": lambda text: text[:1].upper() + text[1:],
 }
 TEMPLATES.globals |= {"link": _link, "seconds_left": _seconds_left}
