@@ -139,9 +139,8 @@ class _RowParser:
         for name, value in row.items():
             if name in ("step", "phase") or not isinstance(value, float | int | None):
                 continue
-            # msgspec takes no name with a quote, a backslash or a control character.
-            is_plain = name.isprintable() and not {'"', "\\"} & set(name)
-            if len(fields) < limits.SERIES and len(name) <= limits.NAME_CHARACTERS and is_plain:
+            is_sound = len(name) <= limits.NAME_CHARACTERS and name.isprintable()
+            if is_sound and len(fields) < limits.SERIES:
                 fields.setdefault(name, f"value{len(fields)}")
             if name in fields:
                 values[fields[name]] = math.nan if value is None or math.isinf(value) else value
@@ -154,7 +153,7 @@ class _RowParser:
             phase: msgspec.defstruct(
                 phase,
                 [("step", step), *((field, number, _ABSENT) for field in fields.values())],
-                rename={field: name for name, field in fields.items()},
+                rename={field: _key(name, field) for name, field in fields.items()},
                 tag_field="phase",
                 tag=phase,
                 forbid_unknown_fields=True,
@@ -163,6 +162,11 @@ class _RowParser:
             for phase, fields in self._fields.items()
         }
         self._decoder = msgspec.json.Decoder(self._types["train"] | self._types["test"])
+
+
+def _key(name: str, field: str) -> str:
+    """msgspec takes no name with a quote or a backslash, so rows with one go the slow way."""
+    return f"\x7f{field}" if {'"', "\\"} & set(name) else name
 
 
 class _FollowedFile:

@@ -74,9 +74,8 @@ class Dashboard:
             ]
         )
         # Compiling one at its first visit would hold up the coordinator.
-        for name in TEMPLATES.list_templates(["html"]):
-            if name != "page.html":
-                TEMPLATES.get_template(name)
+        for template in (resources.files(__package__) / "templates").iterdir():
+            TEMPLATES.get_template(template.name)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:

@@ -18,7 +18,9 @@ from typing import Any
 import psutil
 
 from grouphead.errors import InputError
-from grouphead.formats.weights import weights_step
+from grouphead.formats.kept_code import RECORD
+from grouphead.formats.tensor_files import glance_at
+from grouphead.formats.weights import FINISHED_EARLY
 from grouphead.runs.locking import LOCK
 from grouphead.spec.files import read_text
 from grouphead.spec.yaml_text import parse_yaml
@@ -28,11 +30,13 @@ from grouphead_service.errors import NotFoundError
 from grouphead_service.files.series import MetricSeries, SeriesReader
 from grouphead_service.status import Condition, Failure, FailureKind, JobStatus, Progress, State
 from grouphead_service.web.downloads import read_tail
-from grouphead_service.web.runs import PAGE_JOBS, JobFile, Runs, Search
+from grouphead_service.web.runs import PAGE_JOBS, Runs, Search
 
 _DEPTH = 4
 _FOLDERS = 20_000
 _TAIL_BYTES = 64 << 10
+_METRICS_BYTES = 1 << 20
+_NO_RESULTS = ("step", "time", "lr")
 _FAILURE = f"{transfer.LOGS}/failure.txt"
 _QUIET_SECONDS = 1800
 """A run on another host that has written nothing for so long is taken to have been killed."""
@@ -54,11 +58,11 @@ class FolderRuns(Runs):
 
     async def series(self, caller: Caller, job_id: str) -> Sequence[MetricSeries]:
         path = self._file(await self._folder(job_id), transfer.METRICS)
-        batch_size = _whole((await self.job_file(caller, job_id)).values.get("batch_size"))
+        batch_size = _whole((await self.settings(caller, job_id)).get("batch_size"))
         return await self._series.read(path, batch_size) if path else ()
 
-    async def job_file(self, caller: Caller, job_id: str) -> JobFile:
-        return await asyncio.to_thread(self._job_file, await self._folder(job_id))
+    async def settings(self, caller: Caller, job_id: str) -> Mapping[str, Any]:
+        return await asyncio.to_thread(self._settings, await self._folder(job_id))
 
     async def files(self, caller: Caller, job_id: str) -> Mapping[str, int]:
         listing = itertools.islice(self._files(await self._folder(job_id)), limits.OUTPUT_FILES)
@@ -119,14 +123,15 @@ class FolderRuns(Runs):
                     if path and Path(name).name[0] != ".":
                         yield name, path.stat().st_size
 
-    def _job_file(self, folder: Path) -> JobFile:
+    def _settings(self, folder: Path) -> Mapping[str, Any]:
         path = self._file(folder, transfer.JOB)
-        return _read_job(path, _modified(path)) if path else JobFile()
+        return _read_job(path, _modified(path)) if path else {}
 
     def _status(self, job_id: str, folder: Path) -> JobStatus:
-        job, metrics = self._job_file(folder).values, self._file(folder, transfer.METRICS)
+        job, metrics = self._settings(folder), self._file(folder, transfer.METRICS)
         solver, tags, batch_size = job.get("solver"), job.get("tags"), _whole(job.get("batch_size"))
         max_iter = _whole(solver.get("max_iter")) if isinstance(solver, dict) else 0
+        max_iter = max_iter or self._counted_steps(folder)
         progress = _progress(metrics, _modified(metrics), batch_size) if metrics else Progress()
         log = self._file(folder, transfer.log_path(0))
         written, state, failure = max(_modified(metrics), _modified(log)), State.CANCELLED, None
@@ -153,12 +158,21 @@ class FolderRuns(Runs):
             tags=tuple(map(str, tags)) if isinstance(tags, list) else (),
         )
 
+    def _counted_steps(self, folder: Path) -> int:
+        """Of a job that counts in epochs."""
+        with suppress(ValueError, AttributeError, RecursionError):
+            if path := self._file(folder, RECORD):
+                return _whole(json.loads(read_text(path)).get("max_iter"))
+        return 0
+
     def _has_finished(self, folder: Path, max_iter: int) -> bool:
         """A run that was stopped writes weights too, but of an earlier step."""
-        weights = self._file(folder, transfer.WEIGHTS)
-        if weights is None:
-            return False
-        return (step := weights_step(weights)) is None or step >= max_iter
+        with suppress(ValueError):
+            if weights := self._file(folder, transfer.WEIGHTS):
+                with glance_at(weights) as file:
+                    said = file.metadata() or {}
+                return FINISHED_EARLY in said or int(said.get("step", max_iter)) >= max_iter
+        return False
 
     def _failure(self, folder: Path) -> Failure | None:
         """That which ends a rank's log. Only `worker` writes a file of it."""
@@ -192,31 +206,37 @@ def _is_running(lock: Path | None, written: float) -> bool:
 
 
 @lru_cache(4096)
-def _read_job(path: Path, modified: float) -> JobFile:
-    text = ""
+def _read_job(path: Path, modified: float) -> Mapping[str, Any]:
+    """It is JSON's values or nothing, whatever the file holds."""
     with suppress(InputError):
-        if isinstance(values := parse_yaml(text := read_text(path), str(path)).value, dict):
-            return JobFile(text, values)
-    return JobFile(text)
+        if isinstance(values := parse_yaml(read_text(path), str(path)).value, dict):
+            return values
+    return {}
 
 
 @lru_cache(4096)
 def _progress(metrics: Path, modified: float, batch_size: int) -> Progress:
     """From the end of the file alone, so that a list of long runs is quick."""
-    step, test, train = 0, {}, []
-    for line in read_tail(metrics, _TAIL_BYTES).text.splitlines():
-        with suppress(
-            ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError
-        ):
-            row = json.loads(line)
-            phase = row.pop("phase")
-            row = {name: math.nan if each is None else float(each) for name, each in row.items()}
-            step = _whole(int(row["step"]))
-            if phase == "test":
-                test = {k: v for k, v in row.items() if k not in ("step", "time", "lr")}
-            else:
-                train.append((step, row["time"], row["loss"]))
-    speed = None
-    if len(train) > 1 and (seconds := train[-1][1] - train[-2][1]) > 0:
-        speed = (train[-1][0] - train[-2][0]) * batch_size / seconds
-    return Progress(step, train[-1][2] if train else None, speed, test)
+    with suppress(OSError), metrics.open("rb") as stream:
+        stream.seek(max(0, os.fstat(stream.fileno()).st_size - _METRICS_BYTES))
+        end = stream.read(_METRICS_BYTES)
+        train, test = (list(_last_rows(end, phase)) for phase in ("train", "test"))
+        step, speed = max((int(row["step"]) for row in train + test), default=0), None
+        if len(train) > 1 and (seconds := train[0].get("time", 0) - train[1].get("time", 0)) > 0:
+            speed = (train[0]["step"] - train[1]["step"]) * batch_size / seconds
+        results = {k: v for row in test[:1] for k, v in row.items() if k not in _NO_RESULTS}
+        return Progress(step, train[0].get("loss") if train else None, speed, results)
+    return Progress()
+
+
+def _last_rows(lines: bytes, phase: str) -> Iterator[dict[str, float]]:
+    """The last two, newest first, less any that is damaged."""
+    end = lines.rfind(b"\n")
+    for _ in range(2):
+        if (found := lines.rfind(f'"phase": "{phase}"'.encode(), 0, max(end, 0))) < 0:
+            return
+        end = lines.rfind(b"\n", 0, found)
+        with suppress(ValueError, TypeError, KeyError, RecursionError, OverflowError):
+            row = dict(json.loads(lines[end + 1 : lines.find(b"\n", found)]))
+            if _whole(row["step"]) == row["step"] and row.pop("phase"):
+                yield {name: math.nan if v is None else float(v) for name, v in row.items()}

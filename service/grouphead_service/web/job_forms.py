@@ -1,16 +1,18 @@
 """The forms that submit and steer a cluster's jobs. Each makes the request that a client would."""
 
+import asyncio
 import secrets
 from typing import Any
 
 from starlette.responses import Response
 
 from grouphead.errors import InputError
+from grouphead.spec.yaml_text import format_yaml
 from grouphead_api.v1 import jobs_pb2
 from grouphead_service.coordinator.actions import UserActions
 from grouphead_service.coordinator.coordinator import Coordinator
 from grouphead_service.errors import BusyError, DeniedError, NotFoundError
-from grouphead_service.web.runs import Runs
+from grouphead_service.web.runs import Runs, without_defaults
 from grouphead_service.web.visits import Page, Visit, go_to
 
 
@@ -34,7 +36,8 @@ class JobForms:
             return await _form(visit, 200)
         job = self._actions.owned(visit.caller, visit.query("copy"), "copy")
         folder = self._store.spec(job)[1]
-        text = (await self._runs.job_file(visit.caller, job.id)).text
+        settings = await self._runs.settings(visit.caller, job.id)
+        text = await asyncio.to_thread(format_yaml, without_defaults(settings))
         return await _form(visit, 200, text=text, copy=job.id, working_folder=folder)
 
     async def _submit(self, visit: Visit) -> Response:
@@ -64,7 +67,11 @@ class JobForms:
 
     async def _resume(self, visit: Visit) -> Response:
         request = jobs_pb2.ResumeJobRequest(
-            job_id=visit.job_id, workers=visit.number("workers"), max_iter=visit.number("max_iter")
+            job_id=visit.job_id,
+            workers=visit.number("workers"),
+            max_iter=visit.number("max_iter"),
+            epochs=visit.number("epochs"),
+            patience=visit.number("patience"),
         )
         return go_to(f"/jobs/{(await self._actions.resume(visit.caller, request)).id}")
 

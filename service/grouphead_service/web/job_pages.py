@@ -1,6 +1,7 @@
 """The pages that only read jobs, and so serve a cluster and local folders alike."""
 
 import asyncio
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -8,12 +9,13 @@ from typing import Any
 from starlette.responses import Response
 
 from grouphead.errors import InputError
+from grouphead.spec.solver import goal_by_name
 from grouphead_service import comparison, transfer
 from grouphead_service.errors import NotFoundError
 from grouphead_service.status import JobStatus, Role, State
 from grouphead_service.web import figures
 from grouphead_service.web.downloads import Tail, read_tail, send_file, shown_as
-from grouphead_service.web.runs import Runs, Search
+from grouphead_service.web.runs import Runs, Search, without_defaults
 from grouphead_service.web.visits import Page, Visit, go_to
 
 _GLANCE_BYTES = 2 << 10
@@ -86,21 +88,22 @@ class JobPages:
 
     async def _net(self, visit: Visit) -> Response:
         job = await self._runs.status(visit.caller, visit.job_id)
-        file = await self._runs.job_file(visit.caller, job.id)
-        net = await asyncio.to_thread(figures.net_picture, file.values)
+        settings = await self._runs.settings(visit.caller, job.id)
+        net = await asyncio.to_thread(figures.net_picture, settings)
         return await _tab(visit, "net", job, net=net)
 
     async def _settings(self, visit: Visit) -> Response:
         job = await self._runs.status(visit.caller, visit.job_id)
-        file, groups = await self._runs.job_file(visit.caller, job.id), dict[str, Any](job={})
-        rest = {
-            key: each for key, each in file.values.items() if key not in ("net", "format_version")
-        }
-        for key, value in comparison.settings(rest).items():
+        whole, groups = await self._runs.settings(visit.caller, job.id), dict[str, Any](solver={})
+        whole = {key: each for key, each in whole.items() if key not in ("net", "format_version")}
+        chosen, defaults = comparison.settings(without_defaults(whole)), {}
+        for key, value in comparison.settings(whole).items():
             group, dot, name = key.partition(".")
-            if value != []:
+            if key in chosen:
                 groups.setdefault(group if dot else "job", {})[name or key] = value
-        return await _tab(visit, "settings", job, groups=groups, text=file.text)
+            else:
+                defaults[name] = value
+        return await _tab(visit, "settings", job, groups=groups, defaults=defaults)
 
     async def _files(self, visit: Visit) -> Response:
         job = await self._runs.status(visit.caller, visit.job_id)
@@ -123,7 +126,7 @@ class JobPages:
             for job in jobs
         ]
         own = [job.id for job in jobs if _owns(visit, job)]
-        values = [(await self._runs.job_file(caller, each)).values for each in own]
+        values = [await self._runs.settings(caller, each) for each in own]
         differing = await asyncio.to_thread(comparison.differing_settings, values)
         # A net of another shape differs in hundreds of keys, which would bury the solver's.
         keys = sorted(differing[0] if own else (), key=lambda key: key.startswith("net.layers."))
@@ -131,11 +134,22 @@ class JobPages:
             "compare.html",
             jobs=jobs,
             charts=await figures.shared_figures(series),
-            results=list(dict.fromkeys(name for job in jobs for name in job.progress.test)),
+            results=_best_results(jobs),
             settings=dict(zip(own, differing, strict=True)),
             keys=keys[:_SETTINGS_SHOWN],
             left_out=len(keys[_SETTINGS_SHOWN:]),
         )
+
+
+def _best_results(jobs: Sequence[JobStatus]) -> dict[str, float | None]:
+    """For each test output, its best value. None if there is nothing to choose between."""
+    values: dict[str, set[float]] = {}
+    for name, value in (each for job in jobs for each in job.progress.test.items()):
+        values.setdefault(name, set()).update(filter(math.isfinite, [value]))
+    return {
+        name: (min if goal_by_name(name) == "min" else max)(each) if len(each) > 1 else None
+        for name, each in values.items()
+    }
 
 
 def _owns(visit: Visit, job: JobStatus) -> bool:

@@ -2,13 +2,14 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Protocol
 
+from grouphead.formats.job_files import resolved_job
 from grouphead.spec.job import JobSpec
-from grouphead.spec.yaml_text import parse_yaml
+from grouphead.spec.solver import SolverSpec
 from grouphead_service.auth.tokens import Caller
 from grouphead_service.coordinator.actions import UserActions
 from grouphead_service.coordinator.coordinator import Coordinator
@@ -16,6 +17,8 @@ from grouphead_service.files.series import MetricSeries
 from grouphead_service.status import JobStatus, State
 
 PAGE_JOBS = 50
+
+_DECISIVE = ("type", "base_lr", "max_iter", "epochs")
 
 
 @dataclass(frozen=True)
@@ -29,14 +32,6 @@ class Search:
     after: str = ""
 
 
-@dataclass(frozen=True)
-class JobFile:
-    """A resolved job, as text and as the mapping that the text holds."""
-
-    text: str = ""
-    values: Mapping[str, Any] = field(default_factory=dict)
-
-
 class Runs(Protocol):
     """Each method raises DeniedError for what the caller may not see."""
 
@@ -47,7 +42,8 @@ class Runs(Protocol):
 
     async def series(self, caller: Caller, job_id: str) -> Sequence[MetricSeries]: ...
 
-    async def job_file(self, caller: Caller, job_id: str) -> JobFile: ...
+    async def settings(self, caller: Caller, job_id: str) -> Mapping[str, Any]:
+        """What its job.yaml holds."""
 
     async def files(self, caller: Caller, job_id: str) -> Mapping[str, int]:
         """Sizes by path."""
@@ -71,7 +67,7 @@ class ClusterRuns:
     async def series(self, caller: Caller, job_id: str) -> Sequence[MetricSeries]:
         return await self._actions.series(caller, job_id)
 
-    async def job_file(self, caller: Caller, job_id: str) -> JobFile:
+    async def settings(self, caller: Caller, job_id: str) -> Mapping[str, Any]:
         """From the store, since a job that has not yet run has no files."""
         job = self._actions.owned(caller, job_id, "read the settings of")
         return await asyncio.to_thread(_from_wire, self._coordinator.store.spec(job)[0])
@@ -85,9 +81,20 @@ class ClusterRuns:
         return self._coordinator.require_files().output(job, name)
 
 
-@lru_cache(32)
-def _from_wire(spec: str) -> JobFile:
-    from grouphead.formats.job_files import dump_job
+def without_defaults(job: Mapping[str, Any]) -> dict[str, Any]:
+    """The same job, less the dozens of solver settings that need not be written."""
+    if not isinstance(solver := job.get("solver"), Mapping):
+        return dict(job)
+    try:
+        # Some defaults follow from the solver's type.
+        least = {key: solver[key] for key in _DECISIVE if key in solver}
+        defaults = SolverSpec.model_validate(least).model_dump(mode="json", exclude_none=True)
+    except ValueError:
+        return dict(job)
+    kept = {k: v for k, v in solver.items() if k in least or v != defaults.get(k)}
+    return {**job, "solver": kept}
 
-    text = dump_job(JobSpec.from_wire(spec))
-    return JobFile(text, parse_yaml(text, "job.yaml").value)
+
+@lru_cache(32)
+def _from_wire(spec: str) -> Mapping[str, Any]:
+    return resolved_job(JobSpec.from_wire(spec))

@@ -30,15 +30,19 @@ def path(tmp_path):
 
 
 def test_a_short_file_gives_every_value_of_every_series(path):
-    test = {"step": 20, "phase": "test", "time": 9.0, "top-5/é": 0.5}
+    test = {"step": 20, "phase": "test", "time": 9.0, '"top-5/é"': 0.5}
     path.write_bytes(lines(train(10, 2.0, time=1.0), train(20, None, time=3.0), test))
     found = read(SeriesReader(), path, batch_size=8)
-    assert found.keys() == {("loss", "train"), ("images_per_second", "train"), ("top-5/é", "test")}
+    assert found.keys() == {
+        ("loss", "train"),
+        ("images_per_second", "train"),
+        ('"top-5/é"', "test"),
+    }
     loss = found["loss", "train"]
     assert (loss.curve.steps.tolist(), loss.curve.mean[0], loss.not_finite) == ([10, 20], 2, 1)
     assert math.isnan(loss.curve.mean[1])
     assert found["images_per_second", "train"].curve.mean.tolist() == [10 * 8 / 2]
-    assert found["top-5/é", "test"].last_value == 0.5
+    assert found['"top-5/é"', "test"].last_value == 0.5
 
 
 def test_thinning_keeps_spikes_however_the_file_grew(path, monkeypatch):
@@ -71,7 +75,7 @@ def test_a_file_that_a_resume_rewrote_is_read_afresh(path, steps):
 def test_what_is_no_row_is_passed_over(path):
     odd = [[], {"step": "x"}, train(-1, 1.0), train(2**70, 1.0), train(3, 10**400), ["step"]]
     junk = b'\xff\0\n{"step": ' + b"[" * 5000 + b"\n" + b"x" * (2 << 20) + b"\n" + lines(*odd)
-    last = train(2, math.inf, note="text", **{'a"b': 1, "\ud800": 2})
+    last = train(2, math.inf, note="text", **{"a\nb": 1, "\ud800": 2})
     path.write_bytes(lines(train(1, 1.0)) + junk + lines(last) + b'{"step": 9, "ph')
     (loss,) = read(SeriesReader(), path).values()
     assert (loss.rows, loss.not_finite, loss.last_step) == (2, 1, 2)

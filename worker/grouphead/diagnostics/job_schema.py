@@ -14,7 +14,7 @@ from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
-from grouphead.formats.job_files import FORMAT_VERSION
+from grouphead.formats.job_text import FORMAT_VERSION
 from grouphead.layers.registry import layer_types
 from grouphead.spec.job import JobSpec
 from grouphead.spec.net import LAYER_KEYS

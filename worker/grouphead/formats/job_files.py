@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from grouphead.errors import InputError, Location
 from grouphead.formats.caffe.importing import job_document
@@ -60,6 +60,11 @@ def _load_job(
 
 def dump_job(job: JobSpec) -> str:
     """The job as one file, with its net inside, that `load_job` reads back from any folder."""
+    return format_yaml(resolved_job(job))
+
+
+def resolved_job(job: JobSpec) -> dict[str, Any]:
+    """The mapping that `dump_job` writes."""
     written = job.model_dump(mode="json", exclude={"origin", "net", "data"}, exclude_none=True)
     # They would go stale in a copy whose data, batch or epochs are changed.
     written["solver"] = {
@@ -73,7 +78,7 @@ def dump_job(job: JobSpec) -> str:
     if job.data.folder not in (None, "/"):
         written["data"]["folder"] = job.data.folder
     written["net"] = {"python_path": list(job.net.python_path)} | net_document(job.net).value
-    return format_yaml({"format_version": FORMAT_VERSION} | written)
+    return {"format_version": FORMAT_VERSION} | written
 
 
 def _kept_code(job: Document, path: Path, overrides: Sequence[str]) -> "KeptCode | None":

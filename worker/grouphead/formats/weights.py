@@ -14,7 +14,17 @@ from grouphead.formats.caffe.hdf5 import MAX_BLOBS, is_hdf5, read_hdf5_weights, 
 from grouphead.formats.tensor_files import glance_at, is_safetensors, read_tensors, write_tensors
 from grouphead.spec.files import StrPath, expand_path, open_file
 
-__all__ = ["Weights", "checkpoint_weights", "read_weights", "weights_step", "write_weights"]
+__all__ = [
+    "FINISHED_EARLY",
+    "Weights",
+    "checkpoint_weights",
+    "read_weights",
+    "weights_step",
+    "write_weights",
+]
+
+FINISHED_EARLY = "finished_early"
+"""A key in the header of the weights of a run that ran out of patience."""
 
 _VERSION_KEY, _VERSION = "grouphead_weights_version", "1"
 _CHECKPOINT_VERSIONS = ("1", "2", "3")

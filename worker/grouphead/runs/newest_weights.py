@@ -9,16 +9,19 @@ from grouphead.errors import InputError
 from grouphead.formats.atomic import spare_name
 from grouphead.formats.digests import has_digest
 from grouphead.formats.tensor_files import glance_at
-from grouphead.formats.weights import Weights, checkpoint_weights, read_weights, weights_step
+from grouphead.formats.weights import (
+    FINISHED_EARLY,
+    Weights,
+    checkpoint_weights,
+    read_weights,
+    weights_step,
+)
 from grouphead.runs.best import read_best
 from grouphead.runs.folder import OutputFolder
 from grouphead.spec.files import open_file
 from grouphead.spec.solver import SolverSpec
 
 _LOG = logging.getLogger("grouphead")
-
-FINISHED_EARLY = "finished_early"
-"""A key in the header of the weights of a run that ran out of patience."""
 
 
 def chosen_weights(

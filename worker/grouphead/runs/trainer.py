@@ -10,14 +10,14 @@ from grouphead.backends.selection import open_backend
 from grouphead.comm.base import Communicator, any_rank
 from grouphead.compiler.weights import Weights
 from grouphead.formats.kept_code import naming_kept_modules
-from grouphead.formats.weights import write_weights
+from grouphead.formats.weights import FINISHED_EARLY, write_weights
 from grouphead.runs.best import set_best_aside, sound_best, write_best
 from grouphead.runs.caffe_log import CaffeLog
 from grouphead.runs.caffe_snapshots import add_snapshot, snapshot_paths
 from grouphead.runs.checkpoint import States, encode_states
 from grouphead.runs.folder import OutputFolder
 from grouphead.runs.metrics import MetricsWriter
-from grouphead.runs.newest_weights import FINISHED_EARLY, set_other_weights_aside
+from grouphead.runs.newest_weights import set_other_weights_aside
 from grouphead.runs.record import Recorder
 from grouphead.runs.rescue import Rescue
 from grouphead.runs.saving import Saver

@@ -58,7 +58,7 @@ class ChartAxis:
 class ChartLine:
     """SVG paths, and dots as x, y, step and value. The `band` spans the rows behind each point."""
 
-    phase: str
+    style: str
     path: str
     band: str
     dots: list[tuple[float, float, int, float]]
@@ -103,7 +103,7 @@ def _drawable(values: ArrayLike) -> Floats:
     return np.where(np.abs(values) < 1e-150, 0, values)
 
 
-def _line(phase: str, curve: Curve, x: ChartAxis, y: ChartAxis) -> ChartLine:
+def _line(style: str, curve: Curve, x: ChartAxis, y: ChartAxis) -> ChartLine:
     xs, heights = x.place(curve.steps).round(1), _drawable([curve.mean, curve.low, curve.high])
     ys, lows, highs = (HEIGHT - y.place(heights)).round(1)
     drawn = np.flatnonzero(np.isfinite(ys))
@@ -116,7 +116,7 @@ def _line(phase: str, curve: Curve, x: ChartAxis, y: ChartAxis) -> ChartLine:
             band.append(f"M{_points(xs[run], lows[run])} {_points(xs[back], highs[back])}Z")
         if run.size == 1 or xs.size <= _MAX_DOTS:
             dots += [(xs[i], ys[i], round(curve.steps[i]), curve.mean[i]) for i in run]
-    return ChartLine(phase, "".join(path), "".join(band), dots)
+    return ChartLine(style, "".join(path), "".join(band), dots)
 
 
 def _points(xs: Floats, ys: Floats) -> str:

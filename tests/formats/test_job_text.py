@@ -1,0 +1,58 @@
+import os
+
+import pytest
+
+import grouphead
+from grouphead.errors import InputError
+from grouphead.formats.job_files import dump_job
+from grouphead.formats.job_text import parse_job
+from tests.pages import ROOT
+
+DIGITS = ROOT / "configs/digits"
+
+JOB = """\
+batch_size: 8
+solver: {base_lr: 0.1, max_iter: 4}
+data:
+  train: {format: image_folder, path: /photos, transform: {mean_file: /mean.npy}}
+net:
+  - {name: loss, type: InfogainLoss, source: /matrix.npy}
+"""
+
+
+@pytest.mark.parametrize("saved", [str, lambda text: "\ufeff" + text.replace("\n", "\r\n")])
+def test_the_text_of_a_job_gives_what_its_file_does_but_for_finding_the_data(saved):
+    job = parse_job(saved((DIGITS / "job.yaml").read_text()), str(DIGITS), ())
+    from_file = grouphead.load_job(DIGITS / "job.yaml")
+    assert job.model_copy(update={"data": from_file.data}) == from_file
+    assert (job.data.folder, job.data.train.path) == (str(DIGITS), "data/train.npz")
+    assert parse_job(dump_job(job), "/elsewhere", ()).data == job.data
+
+
+def test_no_path_of_the_job_is_looked_at(monkeypatch):
+    text, looked = f"{JOB}weights: w.caffemodel\n", []
+    parse_job(text, "/home", {"/home/w.caffemodel"})
+    with monkeypatch.context() as patch:
+        for name in "stat", "lstat", "open", "scandir", "listdir":
+            patch.setattr(os, name, lambda *path, **_: looked.append(path))
+        patch.setattr("io.open", lambda *path, **_: looked.append(path))
+        job = parse_job(text, "/home", {"/home/w.caffemodel"})
+    assert (looked, job.weights) == ([], "/home/w.caffemodel")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("max_iter", "max_itr", '2: .*did you mean "max_iter"'),
+        ("/photos", "photos", '4: "photos" is relative'),
+        ("  - {name", "  builder: nets:build\n#", "6: a builder is code"),
+        ("  - {name", "  pretrained: hf://a/b\n#", "6: .*no pretrained model"),
+        ("  - {name", "  path: net.yaml\n#", "6: .*reads no net file"),
+        ("net:", "net: net.prototxt\nseed:", "5: .*reads no net file"),
+        ("batch_size", "weights: /w.caffemodel\nbatch_size", "1: .*was not uploaded"),
+        ("  train", "\ttrain", "4: .*tab"),
+    ],
+)
+def test_a_fault_is_told_with_its_line(old, new, message):
+    with pytest.raises(InputError, match=f"^job.yaml:{message}"):
+        parse_job(JOB.replace(old, new).replace("seed:\n", "#"), "", ())
