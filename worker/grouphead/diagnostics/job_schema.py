@@ -187,7 +187,7 @@ class _Written(GenerateJsonSchema):
             case "_from_word":
                 return inner | {"type": ["object", "string"]}
             case "_from_short_form":
-                return inner | {"type": ["object", "number", "boolean"]}
+                return inner | {"type": ["object", "number", "array", "boolean"]}
         return inner
 
 
