@@ -55,6 +55,14 @@ def test_names_stay_text_in_a_spreadsheet(tmp_path, monkeypatch):
     ]
 
 
+def test_an_exported_model_keeps_its_colours_and_names(tmp_path):
+    run = run_of(tmp_path, CLASSIFIER, {"train": photos(tmp_path)})
+    grouphead.export(run, tmp_path / "model.onnx", to="onnx")
+    got = predict(tmp_path / "model.onnx", tmp_path / "photos/red", labels=True)
+    assert got["class"].tolist() == ["red", "red"]
+    assert got["probability"] == pytest.approx(_SURE)
+
+
 def test_metrics_are_no_predictions(tmp_path):
     shutil.copy(Path(user_metrics.__file__), tmp_path)
     census = {"name": "n", "type": "Python", "module": "user_metrics", "layer": "Census"}

@@ -274,8 +274,8 @@ def _feed(stored: _Stored, name: str, node: Node) -> ModelInput:
         return replace(
             input_from_layer(node, name),
             transform=model.preprocessing or Transform(),
-            lacks_transform=model.preprocessing is None,
-            channel_order="rgb",
+            lacks_transform=not (model.preprocessing or model.own_channel_order),
+            channel_order=model.own_channel_order or "rgb",
             from_images=model.preprocessing is not None,
             classes=model.class_names,
         )
