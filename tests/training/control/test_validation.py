@@ -27,6 +27,17 @@ EVERYTHING = {
     "patience": 5,
 }
 
+METRIC = """
+import grouphead
+
+class Spread(grouphead.Metric):
+    def sums(self, scores, label):
+        return {"squares": (scores**2).sum()}
+
+    def result(self, sums):
+        return {"size": sums["squares"], "mse": sums["squares"]}
+"""
+
 
 def overfitting(folder, **solver):
     """A third of the test labels differ, so that loss falls and then rises."""
@@ -115,6 +126,23 @@ def test_an_overwrite_forgets_the_earlier_best(whole, tmp_path):
     run(job, out, overwrite=True)
     assert read_best(out).step == 0
     assert len([*out.glob("best*")]) == 1
+
+
+def test_a_metric_or_one_class_can_be_followed_in_its_own_direction(tmp_path):
+    (tmp_path / "spread.py").write_text(METRIC)
+    scored = {"bottom": ["scores", "label"], "phase": "test"}
+    layers = [
+        *CLASSIFIER,
+        layer("accuracy", "Accuracy", top=["accuracy", "error_prone"], **scored),
+        layer("spread", "Python", module="spread", layer="Spread", **scored),
+    ]
+    for name, best in (("spread/size", max), ("spread/mse", min), ("error_prone/1", max)):
+        solver = {"keep_best": name, "max_iter": 9}
+        out = tmp_path / name.replace("/", "-")
+        run(write_job(tmp_path, test=samples(), solver=solver, net=layers), out)
+        scores = [row[name] for row in metrics(out, "test")]
+        assert read_best(out).value == best(scores)
+        assert len(set(scores)) > 1
 
 
 def test_what_is_not_finite_or_too_slight_is_no_improvement():

@@ -122,10 +122,10 @@ def check_watched(
                 return
             plain += [f"{value.name}/{each}" for each in _CONFUSION_RESULTS]
             continue
-        is_one = math.prod(shapes.get(value, ())) == 1
-        if name.startswith(f"{value.name}/") and not (is_one and isinstance(node.layer, Accuracy)):
+        has_no_parts = isinstance(node.layer, Accuracy) and value is node.tops[0]
+        if name.startswith(f"{value.name}/") and not has_no_parts:
             return
-        if is_one or job.solver.eval_type == "detection":
+        if math.prod(shapes.get(value, ())) == 1 or job.solver.eval_type == "detection":
             plain += [value.name, *[f"output/{value.name}"] * name.startswith("output/")]
     if name not in plain:
         prefix = f"net{index}/" if index else ""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from grouphead.comm.base import Communicator, all_gather
 from grouphead.spec.schedule import learning_rate
 from grouphead.spec.solver import Goal
-from grouphead.training.control.checks import goal_of, unknown_output
+from grouphead.training.control.checks import check_watched, goal_of, unknown_output
 from grouphead.training.control.standing import is_better
 from grouphead.training.hooks import FinishEarly, Hook
 from grouphead.training.loop import Loop, is_test_due
@@ -43,7 +43,10 @@ class Validator(Hook):
         self._replica, self._communicator, self._keep = replica, communicator, keep
         self._spec = replica.job.solver
         self._output = self._spec.watched
-        self._goal = goal_of(replica.job, [each.graph for each in replica.prepared[1:]])
+        tests = [each.graph for each in replica.prepared[1:]]
+        # Behind a Python source this is the first chance, and an epoch may be long.
+        check_watched(replica.job, tests, {})
+        self._goal = goal_of(replica.job, tests)
         replica.standing = replica.standing.watching(self._output, self._goal)
         is_comparable = best and (best.output, best.goal) == (self._output, self._goal)
         self.best = best if is_comparable else None
