@@ -52,9 +52,7 @@ def _job_schema() -> Schema:
     definitions["Net"] = _net(definitions.pop("NetSpec"))
     definitions["SolverSpec"] |= _usual_values()
     definitions["SolverSpec"]["required"].remove("max_iter")
-    definitions["SolverSpec"]["allOf"] = [
-        {"if": {"required": ["epochs"]}, "else": {"required": ["max_iter"]}}
-    ]
+    definitions["SolverSpec"]["oneOf"] = [{"required": [key]} for key in ("max_iter", "epochs")]
     del definitions["Origin"]
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
