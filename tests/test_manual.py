@@ -46,7 +46,7 @@ def test_links_lead_to_files_and_headings(page):
 def test_the_commands_in_examples_parse():
     parser = build_parser(commands.SUMMARIES)
     scripts = "".join(text for page in PAGES for text in examples(page, "sh")).replace("\\\n", "")
-    lines = re.findall(r"(?:^|[ (/])grouphead ([a-z][^\n#>|&)]*)", scripts, re.MULTILINE)
+    lines = re.findall(r"(?:^|[ (/])grouphead ([a-z](?:'[^'\n]*'|[^\n#>|&)])*)", scripts, re.M)
     lines = [line for line in lines if line.split()[0] in commands.SUMMARIES]
     assert len(lines) > 30
     for line in lines:

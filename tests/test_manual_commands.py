@@ -44,7 +44,7 @@ _TASKS = {
     "traced-layers python-layers": "",
     "data data-checks json-output slurm": _IMAGES,
     "models metrics export": _IMAGES + "grouphead run shapes.yaml --out runs/shapes",
-    "queue security": _IMAGES + _SERVE,
+    "queue security sharing": _IMAGES + _SERVE,
     "caffe caffe-import": "",
 }
 
