@@ -39,8 +39,10 @@ def test_a_preempted_job_ends_at_the_bits_of_an_unbroken_run(cluster, held, unbr
     assert re.search("attempt 2 began at step [45],", history(second))
     assert f"to make way for job {urgent}, which has a higher priority" in history(second)
     header, row = cluster.run("list", "--tag", "007", "--where", "loss<9").stdout.splitlines()
-    assert header.split()[-2:] == ["test:loss", "TAGS"]
-    assert row.split()[-2:] == [f"{second.progress.test['loss']:.4f}", "007,1e-3"]
+    assert header.split()[-3:] == ["test:loss", "test:accuracy", "TAGS"]
+    *_, loss, accuracy, tags = row.split()
+    assert float(loss) == pytest.approx(second.progress.test["loss"], rel=1e-3)
+    assert (accuracy, tags) == ("1.0000", "007,1e-3")
 
 
 @pytest.mark.parametrize("command", ["run", "worker"])

@@ -187,9 +187,17 @@ class JobSpec(Placed):
 
     def to_wire(self) -> str:
         """Keys that nobody set are left out, so that a release which lacks them reads the rest."""
-        # A net's readers set all of its keys, whether or not its file has them.
-        usual = {key for key, value in self.net if value == NetSpec.model_fields[key].default}
-        return self.model_dump_json(exclude_unset=True, exclude={"net": usual})
+        # Readers and resumes set some keys to nothing, which says no more than leaving them out.
+        sections = {"net": self.net, "solver": self.solver, "resources": self.resources}
+        empty = {
+            name: {
+                key
+                for key, field in type(section).model_fields.items()
+                if field.default in (None, ()) and getattr(section, key) == field.default
+            }
+            for name, section in sections.items()
+        }
+        return self.model_dump_json(exclude_unset=True, exclude=empty)
 
     @classmethod
     def from_wire(cls, text: str) -> Self:
