@@ -9,6 +9,7 @@ import pytest
 
 import grouphead
 from grouphead import GroupheadError, Solver
+from grouphead.diagnostics.caffe_actions import score_lines
 from tests.data.files import write_hdf5
 from tests.nets import layer
 from tests.training.jobs import metrics, train, write_job
@@ -104,6 +105,14 @@ def test_a_net_with_data_layers_sums_over_its_passes(tmp_path):
     fields = {"data": {}, "shard_size": 1, "solver": {"test_iter": 23}}
     job = write_job(tmp_path, [data, fc, confusion()], **fields)
     assert Solver(job, device="reference").evaluate() == pytest.approx(figures("samples"))
+
+
+def test_caffes_test_command_sums_over_its_batches(tmp_path):
+    scores, labels, _ = case("samples")
+    source = str(write_hdf5(tmp_path / "all.h5", data=scores, label=labels))
+    data = layer("in", "HDF5Data", top=["data", "label"], source=source, batch_size=1)
+    net = grouphead.Net([data, confusion()], device="reference", phase="test")
+    assert list(score_lines(net, 23))[-3] == f"c/recall = {FIGURES['samples'][2]:g}"
 
 
 def test_training_steps_leave_a_metric_alone(tmp_path):

@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from grouphead.data.batches import Turn
 from grouphead.runs.caffe_log import output_lines
 from grouphead.runtime.executor import Executor
 from grouphead.runtime.net import Net, entered
-from grouphead.training.results import Output
+from grouphead.training.results import Output, Scores
 from grouphead.training.totals.detection import average_precisions, marks_detections, mean_of
+from grouphead.training.totals.sums import metric_totals, summing
 
 _PROPERTY_LABELS = {
     "major": "Major revision number",
@@ -32,17 +34,26 @@ _PROPERTY_LABELS = {
 
 
 def score_lines(net: Net, iterations: int) -> Iterator[str]:
-    """Each batch's outputs as they come, and then their means. A detector's is its mAP."""
+    """Each batch's outputs as they come, and then their means. A detector's is its mAP.
+
+    A metric has only its result over all the batches.
+    """
     yield f"Running for {iterations} iterations."
     with entered(net) as executor:
         outputs = {value.name: value for value in executor.graph.outputs}
+    metrics = metric_totals(executor)
+    summed = {value.name for each in metrics for value in each.replaces}
     totals: dict[str, NDArray[np.float64]] = {}
     marks: dict[str, list[NDArray[np.float32]]] = {
         name: [] for name, value in outputs.items() if marks_detections(executor.graph, value)
     }
     loss = 0.0
     for batch in range(iterations):
-        for name, array in net.forward().items():
+        with summing(executor):
+            arrays = {name: array for name, array in net.forward().items() if name not in summed}
+        for metric in metrics:
+            metric.add_later(Turn(0, batch, iterations))()
+        for name, array in arrays.items():
             if name in marks:
                 marks[name].append(array.reshape(-1, 5))
                 continue
@@ -62,6 +73,10 @@ def score_lines(net: Net, iterations: int) -> Iterator[str]:
             for name, total in totals.items()
         ]
     )
+    whole = Scores({}, [])
+    for metric in metrics:
+        metric.finish([metric.part()], whole, 0)
+    yield from output_lines(whole.outputs)
     for name, rows in marks.items():
         yield f"{name} = {mean_of(average_precisions(np.concatenate(rows), 'Integral')):g}"
 

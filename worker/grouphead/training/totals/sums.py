@@ -129,14 +129,17 @@ class _Pixels(_Summed):
 
 def summed_totals(net: Executor) -> Iterator[Total]:
     graph = net.graph
-    for node, metric in metrics_of(net).items():
-        yield _OfMetric(net, node, metric)
+    yield from metric_totals(net)
     for node in accuracies_by_class(graph):
         if net.built_shapes[node.tops[1]] != (1,):
             yield _AccuracyByClass(net, node)
     for node in graph.nodes:
         if isinstance(node.layer, SegAccuracy) and node.tops[0] in graph.outputs:
             yield _Pixels(net, node)
+
+
+def metric_totals(net: Executor) -> list[Total]:
+    return [_OfMetric(net, node, metric) for node, metric in metrics_of(net).items()]
 
 
 def accuracies_by_class(graph: Graph) -> list[Node]:
