@@ -224,8 +224,10 @@ def _jobs():
             visit("layer" if is_layer else path, node["items"])
         for each in node.get("anyOf", ()):
             # A net's later form has a name of its own, so that it hides no loss in the first ones.
-            is_named = path == "job.net" and "layer_types" in each.get("properties", ())
-            visit(f"{path}[path]" if is_named else path, each)
+            later = {"path", "pretrained"} & {*each.get("required", ())}
+            visit(f"{path}[{later.pop()}]" if path == "job.net" and later else path, each)
+        if node.get("if") == {"required": ["split"]}:
+            visit(path, node["else"])
         for each in node.get("allOf", ()):
             [(key, condition)] = each["if"]["properties"].items()
             words = found[f"{path}.{key}"]["choices"]
