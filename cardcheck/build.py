@@ -29,7 +29,7 @@ ASSUMED = frozenset(
 UNNEEDED = frozenset(
     {
         *("mpich", "onednn-cpu-gomp", "onednn-devel-cpu-gomp"),
-        *("msgspec", "selenium", "starlette", "uvicorn"),
+        *("selenium", "starlette", "uvicorn"),
         *("grouphead", "hatchling", "hdf5plugin", "pillow-heif", "plyvel", "tensorboard"),
     }
 )

@@ -29,8 +29,8 @@ SPEED = "images_per_second"
 _PHASES = ("train", "test")
 _POINTS = 400
 _BLOCK_BYTES = 4 << 20
-_SLICE_BYTES = 96 << 10
-"""About half a millisecond of parsing, for which the event loop then waits."""
+_SLICE_BYTES = 160 << 10
+"""About a millisecond of parsing, for which the event loop then waits."""
 _ROW_BYTES = 1 << 20
 _MARK_BYTES = 256
 _FOLLOWED_FILES = 256
@@ -75,7 +75,7 @@ class _ThinnedSeries:
         terms = np.where(is_finite, values, 0) * 2.0**-64
         rows = np.ones(steps.size), is_finite.astype(float), steps, terms, finite, finite
         room = -self._rows % self._width
-        new = self._joined(rows, np.union1d(0, np.arange(room, steps.size, self._width)))
+        new = self._joined(rows, [0, *range(room or self._width, steps.size, self._width)])
         if room:
             both = np.hstack([self._table[:, -1:], new[:, :1]])
             self._table, new[:, :1] = self._table[:, :-1], self._joined(both, [0])
@@ -106,7 +106,7 @@ class _RowParser:
         self._define()
 
     def columns(self, lines: bytes) -> Iterator[tuple[str, str, _Floats, _Floats]]:
-        """Each name and phase, with steps and values."""
+        """Each name and phase, with steps and values, of which some may be `_ABSENT`."""
         try:
             rows = self._decoder.decode_lines(lines)
         except (ValueError, msgspec.MsgspecError):
@@ -117,9 +117,12 @@ class _RowParser:
             if own and type(own[0]) is kind:
                 steps = np.fromiter(map(attrgetter("step"), own), float, len(own))
                 for name, field in self._fields[phase].items():
-                    values = np.fromiter(map(attrgetter(field), own), float, len(own))
-                    is_there = values != _ABSENT
-                    yield name, phase, steps[is_there], values[is_there]
+                    yield (
+                        name,
+                        phase,
+                        steps,
+                        np.fromiter(map(attrgetter(field), own), float, len(own)),
+                    )
 
     def _learn(self, lines: bytes) -> list[Any]:
         found, known = [], sum(map(len, self._fields.values()))
@@ -223,17 +226,25 @@ class _FollowedFile:
                 for name, phase, steps, values in self._parser.columns(lines):
                     pieces[name, phase].append((steps, values))
                 await asyncio.sleep(0)
-        self._add({key: np.hstack(each) for key, each in pieces.items()})
+        self._add(
+            {
+                key: np.stack([*map(np.concatenate, zip(*each, strict=True))])
+                for key, each in pieces.items()
+            }
+        )
         self._offset += len(block) - len(self._mark)
         self._mark, self._rest, self._result = block[-_MARK_BYTES:], rest, {}
 
     def _add(self, columns: Mapping[tuple[str, str], _Floats]) -> None:
         for (name, phase), column in columns.items():
+            if not (is_there := column[1] != _ABSENT).all():
+                column = column[:, is_there]
             if (name, phase) == ("time", "train"):
                 column = np.hstack([self._last_time, column])
                 with np.errstate(all="ignore"):
                     self._last_time, (steps, seconds) = column[:, -1:].copy(), np.diff(column)
-                    name, column = SPEED, np.stack([column[0, 1:], steps / seconds])[:, seconds > 0]
+                    name, column = SPEED, np.stack([column[0, 1:], steps / seconds])
+                    column = column.compress(seconds > 0, axis=1)
             elif name in ("time", SPEED):
                 continue
             if column.size:

@@ -102,7 +102,8 @@ def _cookie(request: Request) -> str:
 
 
 def _set_cookie(request: Request, response: Response, value: str, seconds: int) -> None:
-    is_secure = request.scope["scheme"] == "https"
+    # Behind a proxy, only the browser knows that it uses TLS.
+    is_secure = "https" in (request.scope["scheme"], request.headers.get("origin", "")[:5])
     response.set_cookie(
         _cookie_name(request), value, seconds, secure=is_secure, httponly=True, samesite="lax"
     )

@@ -106,10 +106,13 @@ class Dashboard:
                     await asyncio.sleep(0)
                 response = await page.answer(self._visit(request, caller, form))
                 await response(request.scope, request.receive, send)
+        except ClientDisconnect:
+            pass
         except Exception as error:
-            if response is None and not isinstance(error, ClientDisconnect):
-                response = await self._explain(error, request, caller or access.caller(request))
-                await response(request.scope, request.receive, send)
+            explanation = await self._explain(error, request, caller or access.caller(request))
+            # An answer that has begun can only be broken off.
+            if response is None:
+                await explanation(request.scope, request.receive, send)
 
     def _visit(self, request: Request, caller: Caller | None, form: Mapping[str, str]) -> Visit:
         shared: dict[str, Any] = {

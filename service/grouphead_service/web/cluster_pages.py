@@ -2,8 +2,11 @@
 
 import asyncio
 import heapq
+import itertools
 import math
+import time
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -18,10 +21,13 @@ from grouphead_service.coordinator.admin_actions import AdminActions
 from grouphead_service.coordinator.coordinator import Coordinator
 from grouphead_service.hosts.table import DeviceUse
 from grouphead_service.status import ROLE_NUMBERS, DeviceState, DeviceStatus, JobStatus, Role
+from grouphead_service.store.records import Job
 from grouphead_service.web.runs import PAGE_JOBS
 from grouphead_service.web.visits import TEMPLATES, Page, Visit, go_to
 
 _ADMIN = (Role.ADMIN,)
+_SHARED_SECONDS = 1.0
+_PLACES_AT_A_TIME = 16
 
 _DeviceRow = tuple[DeviceStatus, str, DeviceUse]
 """With the name of the job that holds it."""
@@ -39,6 +45,8 @@ class ClusterPages:
         self._coordinator = coordinator
         self._actions = UserActions(coordinator)
         self._admin = AdminActions(coordinator)
+        self._sorting, self._sorted_until = asyncio.Lock(), 0.0
+        self._first: list[JobStatus] = []
 
     def pages(self) -> list[Page]:
         return [
@@ -67,26 +75,45 @@ class ClusterPages:
         }
 
     async def _queue(self, visit: Visit) -> Response:
-        jobs = self._coordinator.jobs
+        jobs, waiting = self._coordinator.jobs, await self._first_in_queue()
         running = heapq.nlargest(PAGE_JOBS, jobs.running, key=lambda job: job.attempt.start_time)
         return await visit.page(
             "queue.html",
             running=[self._actions.status(visit.caller, job) for job in running],
             started=len(jobs.running),
             queued=len(jobs.queue),
-            waiting=self._first_in_queue(visit),
+            waiting=waiting,
         )
 
-    def _first_in_queue(self, visit: Visit) -> list[JobStatus]:
-        """Each line is in order already, so the rest of a long queue is never looked at."""
-        lines = [
-            (self._actions.status(visit.caller, job) for job in line)
-            for line in self._coordinator.jobs.queue.lines()
-        ]
-        merged = heapq.merge(
-            *lines, key=lambda job: (job.waiting and job.waiting.place) or math.inf
-        )
-        return [job for _, job in zip(range(PAGE_JOBS), merged, strict=False)]
+    async def _first_in_queue(self) -> list[JobStatus]:
+        """A long queue is slow to sort, so all who ask within a second get one answer."""
+        async with self._sorting:
+            is_long = len(self._coordinator.jobs.queue) > PAGE_JOBS
+            if not is_long or time.monotonic() > self._sorted_until:
+                self._first = await self._sort_queue()
+                self._sorted_until = time.monotonic() + _SHARED_SECONDS * is_long
+            return self._first
+
+    async def _sort_queue(self) -> list[JobStatus]:
+        """Each line is in order already, so only those at the front are looked at."""
+        jobs, first, calls = self._coordinator.jobs, list[JobStatus](), itertools.count(1)
+        fronts: list[tuple[float, int, JobStatus, Iterator[Job]]] = []
+
+        async def advance(line: Iterator[Job]) -> None:
+            if job := next((each for each in line if jobs.live(each.id) is each), None):
+                status = self._coordinator.status(job)
+                place = (status.waiting and status.waiting.place) or math.inf
+                heapq.heappush(fronts, (place, job.number, status, line))
+            if next(calls) % _PLACES_AT_A_TIME == 0:
+                await asyncio.sleep(0)
+
+        for each in [iter(line[:PAGE_JOBS]) for line in jobs.queue.lines()]:
+            await advance(each)
+        while fronts and len(first) < PAGE_JOBS:
+            *_, status, rest = heapq.heappop(fronts)
+            first.append(status)
+            await advance(rest)
+        return first
 
     async def _hosts(self, visit: Visit) -> Response:
         names = {job.id: job.name for job in self._coordinator.jobs.running}

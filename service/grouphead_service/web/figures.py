@@ -21,6 +21,7 @@ ROW_HEIGHT = 34
 """That of a row of the net's table, in the style sheet."""
 
 _TITLES = {SPEED: "samples per second", "lr": "learning rate"}
+_FIGURES = 22
 _LANE_WIDTH = 12
 _LANES = 8
 _WIRING = ("name", "type", "bottom", "top", "include", "exclude")
@@ -35,24 +36,32 @@ class Line:
     series: MetricSeries
 
 
-async def job_figures(series: Sequence[MetricSeries]) -> list[Markup]:
+@dataclass(frozen=True)
+class Figures:
+    drawn: list[Markup]
+    left_out: int
+
+
+async def job_figures(series: Sequence[MetricSeries], wants_all: bool) -> Figures:
     """A chart for each name, with its training and test curves together."""
     lines: dict[str, list[Line]] = {}
     for each in _in_order(series):
         lines.setdefault(_TITLES.get(each.name, each.name), []).append(
             Line(each.phase, each.phase, each)
         )
-    return await _figures(lines, has_legend=True)
+    return await _figures(lines, wants_all, has_legend=True)
 
 
-async def shared_figures(runs: Sequence[tuple[str, Sequence[MetricSeries]]]) -> list[Markup]:
+async def shared_figures(
+    runs: Sequence[tuple[str, Sequence[MetricSeries]]], wants_all: bool
+) -> Figures:
     """A chart for each name and phase. A run has a label, and the color of its place."""
     places = {each: place for place, (_, series) in enumerate(runs) for each in series}
     lines: dict[str, list[Line]] = {}
     for each in _in_order(places):
         title, place = _TITLES.get(each.name, f"{each.phase} {each.name}"), places[each]
         lines.setdefault(title, []).append(Line(f"c{place % COLORS}", runs[place][0], each))
-    return await _figures(lines, has_legend=False)
+    return await _figures(lines, wants_all, has_legend=False)
 
 
 def _in_order(series: Iterable[MetricSeries]) -> list[MetricSeries]:
@@ -60,14 +69,17 @@ def _in_order(series: Iterable[MetricSeries]) -> list[MetricSeries]:
     return sorted(shown, key=lambda each: (each.name != "loss", each.name in _TITLES))
 
 
-async def _figures(lines: Mapping[str, Sequence[Line]], has_legend: bool) -> list[Markup]:
+async def _figures(
+    lines: Mapping[str, Sequence[Line]], wants_all: bool, has_legend: bool
+) -> Figures:
     """They share their steps, which end with the data, so that a long job's start can be seen."""
     last_step = max((line.series.last_step for own in lines.values() for line in own), default=0)
     figures = []
-    for title, own in lines.items():
-        figures.append(_figure(title, tuple(own), last_step, has_legend))
-        await asyncio.sleep(0)
-    return figures
+    for place, (title, own) in enumerate(lines.items()):
+        if wants_all or place < _FIGURES or own[0].series.name in _TITLES:
+            figures.append(_figure(title, tuple(own), last_step, has_legend))
+            await asyncio.sleep(0)
+    return Figures(figures, len(lines) - len(figures))
 
 
 @lru_cache(512)

@@ -65,7 +65,8 @@ class JobPages:
 
     async def _overview(self, visit: Visit) -> Response:
         job = await self._runs.status(visit.caller, visit.job_id)
-        charts = await figures.job_figures(await self._runs.series(visit.caller, job.id))
+        series = await self._runs.series(visit.caller, job.id)
+        charts = await figures.job_figures(series, bool(visit.query("all")))
         log = await self._log(visit, job, 0, _GLANCE_BYTES) if _owns(visit, job) else None
         return await _tab(visit, "overview", job, charts=charts, log=log)
 
@@ -133,7 +134,7 @@ class JobPages:
         return await visit.page(
             "compare.html",
             jobs=jobs,
-            charts=await figures.shared_figures(series),
+            charts=await figures.shared_figures(series, bool(visit.query("all"))),
             results=_best_results(jobs),
             settings=dict(zip(own, differing, strict=True)),
             keys=keys[:_SETTINGS_SHOWN],

@@ -18,6 +18,7 @@ from grouphead_service.status import JobStatus, State
 
 PAGE_JOBS = 50
 
+_JOBS_AT_A_TIME = 10
 _DECISIVE = ("type", "base_lr", "max_iter", "epochs")
 
 
@@ -58,8 +59,18 @@ class ClusterRuns:
         self._actions = UserActions(coordinator)
 
     async def find(self, search: Search) -> tuple[Sequence[JobStatus], str]:
-        page = PAGE_JOBS, search.after
-        return self._actions.page(search.states, search.owner, *page, search.tags, search.where)
+        """A few at a time, since working out a queued job's place takes a while."""
+        jobs, after = list[JobStatus](), search.after
+        while len(jobs) < PAGE_JOBS and (after or not jobs):
+            page = min(_JOBS_AT_A_TIME, PAGE_JOBS - len(jobs)), after
+            found, after = self._actions.page(
+                search.states, search.owner, *page, search.tags, search.where
+            )
+            if not found:
+                break
+            jobs += found
+            await asyncio.sleep(0)
+        return jobs, after
 
     async def status(self, caller: Caller, job_id: str) -> JobStatus:
         return self._actions.status(caller, self._coordinator.jobs.find(job_id))

@@ -1,6 +1,8 @@
 import html
+import http.client
 import json
 import re
+from contextlib import closing
 
 from grouphead_service.status import UserLimits
 from tests.service.cluster import until
@@ -149,3 +151,30 @@ def test_an_admin_makes_users_and_limits_them(server, visit):
     assert admin.post("/users", name="vision", role="worker").status == 400
     assert admin.post("/tokens/revoke", id="vision").status == 303
     assert visit("vision").get("/").status == 401
+
+
+def test_a_job_with_many_and_extreme_series_is_drawn(server, visit):
+    host, job = Host(server), server.submit("ann")
+    host.claim(job)
+    extremes = [-1.7e308, 1.7e308], [5e-324, 1e-323], [1e-300, 1e300], [None, None], [0, 0]
+    values = [{f"m{i}": extremes[i % 5][n] for i in range(30)} for n in (0, 1)]
+    host.append("metrics.jsonl", 0, rows({"step": 0, **values[0]}, {"step": 2**52, **values[1]}))
+    few, every = (visit("ann").get(f"/jobs/{job}{query}") for query in ("", "?all=1"))
+    assert (few.source.count("<figure"), every.source.count("<figure")) == (22, 30)
+    assert "Show 8 more" in few.text
+    assert not re.search(r' d="[^"]*(nan|inf)', every.source)
+
+
+def test_revoking_a_token_breaks_off_its_download(server, url):
+    job = server.coordinator.jobs.live(server.submit("ann"))
+    path = server.coordinator.files.output(job, "large")
+    path.parent.mkdir()
+    with path.open("wb") as stream:
+        stream.truncate(1 << 30)
+    with closing(http.client.HTTPConnection(url.split("/")[2], timeout=60)) as connection:
+        headers = {"Authorization": f"Bearer {server.tokens['ann']}"}
+        connection.request("GET", f"/jobs/{job.id}/files/large", headers=headers)
+        response = connection.getresponse()
+        assert response.read(4) == bytes(4)
+        server.client.revoke_token("ann")
+        assert sum(map(len, iter(lambda: response.read(1 << 20), b""))) < 1 << 29

@@ -44,13 +44,16 @@ def parse_job(text: str, folder: str, uploads: Collection[str]) -> JobSpec:
 
     net, origin = read_listed_net(document.at("net")), job.origin.at("data")
     check_freeze(net)
-    start = _absolute(job.data.folder, folder, origin.at("folder")) if job.data.folder else folder
+    start = job.data.folder or folder
+    if job.data.folder and not start.startswith("~"):
+        start = _absolute(start, folder, origin.at("folder"))
     data: dict[str, Any] = {"folder": start or "/"}
     for name, source in job.data:
         for key in (*getattr(source, "file_keys", ()), *getattr(source, "folder_keys", ())):
             paths = getattr(source, key) or ()
             for path in [paths] if isinstance(paths, str) else paths:
-                _absolute(path, start, origin.at(name, key))
+                if not path.startswith("~"):
+                    _absolute(path, start, origin.at(name, key))
         if isinstance(source, PythonSource):
             data[name] = source.model_copy(update=modules(source, origin.at(name)))
     weights = tuple(_absolute(each, folder, job.origin.at("weights")) for each in job.weight_files)

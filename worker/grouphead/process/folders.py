@@ -9,6 +9,7 @@ from typing import Self
 from grouphead.formats.atomic import publish
 from grouphead.runs.folder import OutputFolder
 from grouphead.spec.data import DataSpec, PythonSource
+from grouphead.spec.files import expand_path
 from grouphead.spec.job import JobSpec
 from grouphead.user_code.files import link_surroundings
 from grouphead_api.connection import WORKER_INPUTS_VARIABLE, WORKER_OUTPUT_VARIABLE
@@ -65,7 +66,9 @@ def _with_data_found(job: JobSpec) -> JobSpec:
     blank: dict[str, dict[str, object]]
     blank = {name: {"tokenizer": None} for name, keys in uploaded.items() if "tokenizer" in keys}
     data = changed(job.data.model_copy(update={"folder": None}), blank)
-    data = resolve_data(data, job.origin.at("data"), SearchPath(Path(job.data.folder or "/")))
+    data = resolve_data(
+        data, job.origin.at("data"), SearchPath(expand_path(job.data.folder or "/"))
+    )
     return job.model_copy(update={"data": changed(data, uploaded)})
 
 

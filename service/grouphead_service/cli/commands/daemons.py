@@ -159,8 +159,7 @@ async def _serve(arguments: Namespace) -> None:
                 host_names(web_address, arguments.web_name),
             )
             app = cluster_dashboard(coordinator, server.guard, key, names)
-            private = None if web_address.is_loopback else certificate
-            url = await stack.enter_async_context(serving(app, web_address, private))
+            url = await stack.enter_async_context(serving(app, web_address, certificate))
             _LOG.info("the dashboard is at %s", url)
         await server.add_health_and_reflection()
         # A full collection would otherwise walk all the imported modules, and hold up every call.
