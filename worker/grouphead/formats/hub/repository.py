@@ -111,11 +111,13 @@ def open_repository(source: str, where: Location | None) -> Repository:
     if not (address := _ADDRESS.fullmatch(source.removeprefix(SCHEME))):
         raise repository.error(f"write it as {SCHEME}OWNER/NAME, or {SCHEME}OWNER/NAME@REVISION")
     from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import tqdm
+    from huggingface_hub.utils.tqdm import tqdm
 
-    class Hidden(tqdm):  # type: ignore[misc]
+    class Hidden(tqdm):
+        """Otherwise a bar shows even when all the files are in the cache."""
+
         def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | {"disable": True})
+            super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
     unknown = "the hub has no such model" + (" or revision" if address["revision"] else "")
     with _explaining_hub(repository, f"{unknown}; check the spelling"):
