@@ -72,6 +72,7 @@ def test_the_original_keys_hold_the_trained_weights(tmp_path, name, caplog):
             np.testing.assert_array_equal(blob, ours.data, strict=True)
 
 
+@pytest.mark.slow
 def test_timms_config_gets_the_runs_classes_and_transform(tmp_path):
     transform = {"resize": 49, "crop_size": 32, "mean_value": 51, "scale": 1 / 102}
     config = exported(trained(tmp_path, RESNET, transform=transform)[0])["config.json"]

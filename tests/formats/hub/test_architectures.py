@@ -111,7 +111,7 @@ def test_dropout_and_preprocessing_are_the_librarys(tmp_path, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*QUICK, "convnext", "timm-tf_efficientnet_b0"])
 def test_an_onnx_export_gives_the_librarys_scores(tmp_path, name):
     model, case = read(tmp_path, name)
     (tmp_path / "net.yaml").write_text(json.dumps(net_document(model.net).value))

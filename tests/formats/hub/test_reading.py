@@ -157,3 +157,18 @@ def test_a_damaged_file_is_named(tmp_path, file, change, cause):
     else:
         path.unlink()
     assert cause in refusal(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "cause"),
+    [
+        ("vit", {"format": "npz", "transform": {"crop_size": 48}}, "takes only 32 x 32"),
+        ("gpt2", {"format": "text", "tokenizer": None, "length": 13}, "has only 12 positions"),
+    ],
+)
+def test_data_must_fit_the_models_positions(tmp_path, name, source, cause):
+    net = {"pretrained": str(models.write_model(tmp_path, name))}
+    job = {"net": net, "data": {"train": source | {"path": "config.json"}}, "batch_size": 1}
+    (tmp_path / "job.yaml").write_text(json.dumps(job | {"solver": {"base_lr": 1, "max_iter": 1}}))
+    with pytest.raises(InputError, match=cause):
+        grouphead.load_job(tmp_path / "job.yaml")

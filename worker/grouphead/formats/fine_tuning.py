@@ -22,7 +22,7 @@ from grouphead.formats.pretrained_model import Pretrained
 from grouphead.formats.weights import Weights, write_weights
 from grouphead.host.environment import cache_folder
 from grouphead.spec.base import Origin
-from grouphead.spec.data import IGNORE_LABEL, DataSpec, Transform
+from grouphead.spec.data import IGNORE_LABEL, DataSpec, TextSource, Transform
 from grouphead.spec.documents import Document, from_python
 from grouphead.spec.validation import validate
 
@@ -38,6 +38,8 @@ def spell_out(job: Document, net: Document, search: SearchPath) -> Document:
         job = job.with_item("data", _with_model_defaults(job.at("data"), model, spec.preprocess))
     origin = job.origin.at("data")
     data = validate(DataSpec, job.value.get("data") or {}, origin)
+    if model.has_positions:
+        _require_its_size(model, data, origin)
     train = resolve_data(data, origin, search).train
     classes = spec.classes
     if classes is None and model.head and model.task != "language":
@@ -52,6 +54,27 @@ def spell_out(job: Document, net: Document, search: SearchPath) -> Document:
     model = with_layers(model, layers)
     job = job.with_item("net", net_document(with_settings(model.net, spec, net.origin)))
     return _with_weights(job, model.weights, net.origin.at("pretrained"))
+
+
+def _require_its_size(model: Pretrained, data: DataSpec, origin: Origin) -> None:
+    """The layer that adds the positions would object too, but cannot say what to change."""
+    own = tuple(model.net.layers[0].options["shape"])
+    for phase, source in (("train", data.train), ("test", data.test_source)):
+        if isinstance(source, TextSource) and source.length > own[-1]:
+            raise InputError(
+                f"length is {source.length}, but the model has only {own[-1]} positions; "
+                "give that many or fewer",
+                origin.locate(phase, "length"),
+            )
+        if source is not None and len(own) == 4:
+            crop, resize = source.transform.crop_size, source.transform.resize
+            size = (crop, crop) if crop else resize
+            if len(size) == 2 and size != own[2:]:
+                raise InputError(
+                    f"the transform gives images of {size[0]} x {size[1]}, but this model takes "
+                    f"only {own[2]} x {own[3]}; remove its resize and crop_size",
+                    origin.locate(phase, "transform"),
+                )
 
 
 def _loss_layers(model: Pretrained, has_masks: bool, net: Document) -> list[dict[str, Any]]:

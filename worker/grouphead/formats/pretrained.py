@@ -100,7 +100,7 @@ def _source(written: str, origin: Origin, folder: Path) -> str:
     if written.lower().startswith(_HUB):
         return _HUB + written[len(_HUB) :]
     path = input_path(written, origin, folder)
-    if os.path.isdir(path) and os.path.lexists(path / "job.yaml"):  # noqa: PTH112
+    if os.path.lexists(path / "job.yaml") and not os.path.lexists(path / "config.json"):
         advice = (
             f'is a run\'s folder; to go on from it, give "{path}/weights.safetensors" as weights'
         )

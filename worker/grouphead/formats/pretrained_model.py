@@ -21,6 +21,7 @@ class Pretrained:
     has no stored weights, its filler makes them. `preprocessing` is that of evaluation, for RGB
     bytes. `files` are the small ones that say what the model is, such as `config.json` and
     `tokenizer.json`, by their names. `other_heads` have a score for each class too, as in DeiT.
+    A model that `has_positions` takes no image of another size than its Input, and no longer text.
 
     A model that Grouphead exported has its mean and scale inside, and an `own_channel_order`.
     """
@@ -34,4 +35,5 @@ class Pretrained:
     preprocessing: Transform | None = None
     files: Mapping[str, Path] = field(default_factory=dict)
     other_heads: tuple[str, ...] = ()
+    has_positions: bool = False
     own_channel_order: str | None = None

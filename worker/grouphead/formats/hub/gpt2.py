@@ -52,7 +52,7 @@ def gpt2(net: Builder) -> Pretrained:
         )
     else:
         net.linear("lm_head", x)
-    return replace(net.finish(), task="language")
+    return replace(net.finish(), task="language", has_positions=True)
 
 
 def _has_no_head_of_its_own(net: Builder) -> bool:

@@ -1,6 +1,7 @@
 """Vision transformers, DeiT's among them, as timm and as transformers lay them out."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 from grouphead.formats.hub.builder import Builder, rising
@@ -78,7 +79,8 @@ def timm_vit(net: Builder) -> Pretrained:
             x = net.add("pool", "Narrow", x, stop=1)
         x = _norm_if_any(net, "fc_norm", x, config.eps)
         net.head("head", net.dropout("head_drop", x, arguments.drop_rate))
-    return net.classifier(config.class_names(), config.pretrained_cfg.transform())
+    model = net.classifier(config.class_names(), config.pretrained_cfg.transform())
+    return replace(model, has_positions=True)
 
 
 def _timm_block(net: Builder, name: str, start: str, drop_path: float, config: _TimmConfig) -> str:
@@ -144,7 +146,7 @@ def transformers_vit(net: Builder) -> Pretrained:
         _two_heads(net, x, ("cls_classifier", "distillation_classifier"), 0)
     else:
         net.head("classifier", net.add(f"{base}.pool", "Narrow", x, stop=1))
-    return net.classifier(config.class_names(), transform)
+    return replace(net.classifier(config.class_names(), transform), has_positions=True)
 
 
 def _block(net: Builder, name: str, start: str, config: _Config) -> str:
