@@ -9,13 +9,20 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from grouphead_service.client import Client
     from grouphead_service.errors import DeniedError, NotFoundError, ServiceError, UnreachableError
-    from grouphead_service.status import DeviceStatus, JobStatus, TokenStatus, UserStatus
+    from grouphead_service.status import (
+        DeviceStatus,
+        JobStatus,
+        MetricSeries,
+        TokenStatus,
+        UserStatus,
+    )
 
 __all__ = [
     "Client",
     "DeniedError",
     "DeviceStatus",
     "JobStatus",
+    "MetricSeries",
     "NotFoundError",
     "ServiceError",
     "TokenStatus",
@@ -27,6 +34,7 @@ _MODULES = {
     "Client": "client",
     "DeviceStatus": "status",
     "JobStatus": "status",
+    "MetricSeries": "status",
     "TokenStatus": "status",
     "UserStatus": "status",
 }

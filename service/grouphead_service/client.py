@@ -23,6 +23,7 @@ from grouphead_service.status import (
     DeviceStatus,
     Event,
     JobStatus,
+    MetricSeries,
     Role,
     State,
     TokenStatus,
@@ -234,8 +235,14 @@ class Client:
             last = status
         return last
 
+    def metrics(self, job_id: str, *, names: Iterable[str] = ()) -> dict[str, MetricSeries]:
+        """All series so far, or those of `names`, under keys such as "test/accuracy"."""
+        request = _message(jobs_pb2.GetMetricsRequest, job_id=job_id, names=_several(names))
+        found = self._calls.unary(self._jobs.GetMetrics, request).series
+        return {f"{each.phase}/{each.name}": MetricSeries.from_message(each) for each in found}
+
     def losses(self, job_id: str) -> dict[int, float]:
-        """The training loss by step, at up to a few hundred evenly spread rows of its metrics."""
+        """The training loss by step. Past 400 rows, each is the mean of neighbouring rows."""
         request = _message(jobs_pb2.GetLossCurveRequest, job_id=job_id)
         curve = self._calls.unary(self._jobs.GetLossCurve, request)
         return dict(zip(curve.steps, curve.losses, strict=True))

@@ -3,12 +3,14 @@
 import math
 import operator
 import re
+from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Self
 
 from grouphead.errors import InputError
+from grouphead.runs.curves import Curve
 from grouphead_api.v1 import admin_pb2, jobs_pb2
 
 
@@ -278,6 +280,31 @@ class Condition:
 
 def _optional(message: Any, name: str) -> Any:
     return getattr(message, name) if message.HasField(name) else None
+
+
+@dataclass(frozen=True, eq=False)
+class MetricSeries:
+    """Each point of `curve` has the mean, lowest and highest of its rows, so no spike is lost."""
+
+    name: str
+    phase: str
+    curve: Curve
+    rows: int
+    not_finite: int
+    last_step: int
+    last_value: float
+
+    def to_message(self) -> jobs_pb2.MetricSeries:
+        fields = vars(self) | vars(self.curve)
+        del fields["curve"]
+        return jobs_pb2.MetricSeries(**fields)
+
+    @classmethod
+    def from_message(cls, message: jobs_pb2.MetricSeries) -> Self:
+        columns = message.steps, message.mean, message.low, message.high
+        curve = Curve(*(array("d", each) for each in columns))
+        totals = message.rows, message.not_finite, message.last_step, message.last_value
+        return cls(message.name, message.phase, curve, *totals)
 
 
 class DeviceState(StrEnum):

@@ -30,7 +30,10 @@ class JobServiceStub(object):
 
     A `job_id` may be any start of an id that fits one job. Anyone may see a job's status; only its
     owner or an admin may steer it or read its files. RESOURCE_EXHAUSTED means that the call may
-    work later, and with the trailer `retry-after`, that it will after so many seconds.
+    work later, and with the trailer `retry-after`, that it will after so many seconds. The other
+    errors are UNAUTHENTICATED, PERMISSION_DENIED, NOT_FOUND, INVALID_ARGUMENT and those named below,
+    each with a message for people. After UNAVAILABLE, repeat the call: only ResumeJob, DeleteJob and
+    a SubmitJob with no `key` answer differently the second time.
     """
 
     def __init__(self, channel):
@@ -68,6 +71,11 @@ class JobServiceStub(object):
                 '/grouphead_api.v1.JobService/WatchJob',
                 request_serializer=grouphead__api_dot_v1_dot_jobs__pb2.WatchJobRequest.SerializeToString,
                 response_deserializer=grouphead__api_dot_v1_dot_jobs__pb2.WatchJobResponse.FromString,
+                _registered_method=True)
+        self.GetMetrics = channel.unary_unary(
+                '/grouphead_api.v1.JobService/GetMetrics',
+                request_serializer=grouphead__api_dot_v1_dot_jobs__pb2.GetMetricsRequest.SerializeToString,
+                response_deserializer=grouphead__api_dot_v1_dot_jobs__pb2.GetMetricsResponse.FromString,
                 _registered_method=True)
         self.GetLossCurve = channel.unary_unary(
                 '/grouphead_api.v1.JobService/GetLossCurve',
@@ -121,7 +129,10 @@ class JobServiceServicer(object):
 
     A `job_id` may be any start of an id that fits one job. Anyone may see a job's status; only its
     owner or an admin may steer it or read its files. RESOURCE_EXHAUSTED means that the call may
-    work later, and with the trailer `retry-after`, that it will after so many seconds.
+    work later, and with the trailer `retry-after`, that it will after so many seconds. The other
+    errors are UNAUTHENTICATED, PERMISSION_DENIED, NOT_FOUND, INVALID_ARGUMENT and those named below,
+    each with a message for people. After UNAVAILABLE, repeat the call: only ResumeJob, DeleteJob and
+    a SubmitJob with no `key` answer differently the second time.
     """
 
     def FindMissingInputs(self, request, context):
@@ -132,7 +143,8 @@ class JobServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def UploadInput(self, request, context):
-        """Takes one chunk of a file that a job will name. One that no job names is kept for an hour.
+        """Takes one chunk of a file that a job will name. Start at offset 0, and go on from `received`
+        until that is the file's size. A file that no job names is kept for an hour.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -140,7 +152,8 @@ class JobServiceServicer(object):
 
     def SubmitJob(self, request, context):
         """Admits a job to the queue, and answers once it is on disk. INVALID_ARGUMENT says what is wrong
-        with it, and ALREADY_EXISTS that its key was used for another job.
+        with it, FAILED_PRECONDITION that one of its `inputs` was not uploaded, and ALREADY_EXISTS that
+        its key was used for another job.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -168,8 +181,17 @@ class JobServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetMetrics(self, request, context):
+        """Gives every series of the job's metrics so far, each in at most 400 points. Of another user's
+        job it gives the training loss, the speed and the test results. ReadFile of "metrics.jsonl"
+        gives every row.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetLossCurve(self, request, context):
-        """Gives the training loss at evenly spread rows of the job's metrics.
+        """Gives the finite means of the training loss of GetMetrics, with their steps rounded.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -205,7 +227,7 @@ class JobServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListFiles(self, request, context):
-        """Lists a job's output folder.
+        """Lists a job's output folder. The trained weights are "weights.safetensors".
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -265,6 +287,11 @@ def add_JobServiceServicer_to_server(servicer, server):
                     request_deserializer=grouphead__api_dot_v1_dot_jobs__pb2.WatchJobRequest.FromString,
                     response_serializer=grouphead__api_dot_v1_dot_jobs__pb2.WatchJobResponse.SerializeToString,
             ),
+            'GetMetrics': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetMetrics,
+                    request_deserializer=grouphead__api_dot_v1_dot_jobs__pb2.GetMetricsRequest.FromString,
+                    response_serializer=grouphead__api_dot_v1_dot_jobs__pb2.GetMetricsResponse.SerializeToString,
+            ),
             'GetLossCurve': grpc.unary_unary_rpc_method_handler(
                     servicer.GetLossCurve,
                     request_deserializer=grouphead__api_dot_v1_dot_jobs__pb2.GetLossCurveRequest.FromString,
@@ -323,7 +350,10 @@ class JobService(object):
 
     A `job_id` may be any start of an id that fits one job. Anyone may see a job's status; only its
     owner or an admin may steer it or read its files. RESOURCE_EXHAUSTED means that the call may
-    work later, and with the trailer `retry-after`, that it will after so many seconds.
+    work later, and with the trailer `retry-after`, that it will after so many seconds. The other
+    errors are UNAUTHENTICATED, PERMISSION_DENIED, NOT_FOUND, INVALID_ARGUMENT and those named below,
+    each with a message for people. After UNAVAILABLE, repeat the call: only ResumeJob, DeleteJob and
+    a SubmitJob with no `key` answer differently the second time.
     """
 
     @staticmethod
@@ -478,6 +508,33 @@ class JobService(object):
             '/grouphead_api.v1.JobService/WatchJob',
             grouphead__api_dot_v1_dot_jobs__pb2.WatchJobRequest.SerializeToString,
             grouphead__api_dot_v1_dot_jobs__pb2.WatchJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetMetrics(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/grouphead_api.v1.JobService/GetMetrics',
+            grouphead__api_dot_v1_dot_jobs__pb2.GetMetricsRequest.SerializeToString,
+            grouphead__api_dot_v1_dot_jobs__pb2.GetMetricsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -5,7 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from grouphead.errors import InputError, suggest
 from grouphead.spec.units import format_size
@@ -16,12 +16,17 @@ from grouphead_service.coordinator.coordinator import Coordinator
 from grouphead_service.errors import BusyError, DeniedError, StateError, TakenError
 from grouphead_service.jobs import admission, lifecycle
 from grouphead_service.jobs.shares import devices_of
-from grouphead_service.status import Condition, JobStatus, Role, State, UserLimits, UserStatus
+from grouphead_service.status import (
+    Condition,
+    JobStatus,
+    MetricSeries,
+    Role,
+    State,
+    UserLimits,
+    UserStatus,
+)
 from grouphead_service.store.records import Job
 from grouphead_service.transfer import File
-
-if TYPE_CHECKING:
-    from grouphead_service.files.series import MetricSeries
 
 _LOG = logging.getLogger("grouphead_service")
 
@@ -76,7 +81,7 @@ class UserActions:
         statuses = [_brief(self._coordinator.status(job)) for job in jobs]
         return statuses, str(jobs[-1].number) if len(ids) > size else ""
 
-    async def series(self, caller: Caller, job_id: str) -> Sequence["MetricSeries"]:
+    async def series(self, caller: Caller, job_id: str) -> Sequence[MetricSeries]:
         """Others than the owner get those series whose latest values are in the job's status."""
         job = self._jobs.find(job_id)
         path = self._files().output(job, transfer.METRICS)
@@ -272,7 +277,7 @@ class UserActions:
             raise BusyError(f"the queue is full, with {limits.QUEUED_JOBS:,} jobs; try later")
 
 
-def _is_public(series: "MetricSeries") -> bool:
+def _is_public(series: MetricSeries) -> bool:
     if series.phase == "test":
         return series.name != "lr"
     return series.name in ("loss", "images_per_second")

@@ -11,7 +11,6 @@ from array import array
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any
@@ -22,6 +21,7 @@ from numpy.typing import NDArray
 
 from grouphead.runs.curves import Curve
 from grouphead_service import limits
+from grouphead_service.status import MetricSeries
 
 SPEED = "images_per_second"
 """The series that is worked out from the training rows' times."""
@@ -38,19 +38,6 @@ _ABSENT = math.inf
 """JSON cannot spell it, so it marks a name that a row lacks."""
 
 _Floats = NDArray[np.float64]
-
-
-@dataclass(frozen=True, eq=False)
-class MetricSeries:
-    """Each point of `curve` has the mean, lowest and highest of its rows, so no spike is lost."""
-
-    name: str
-    phase: str
-    curve: Curve
-    rows: int
-    not_finite: int
-    last_step: int
-    last_value: float
 
 
 class _ThinnedSeries:

@@ -1,15 +1,14 @@
 # ruff: noqa: N802 (gRPC finds a handler by the name of its RPC)
 
 import asyncio
+import math
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from dataclasses import replace
 
 from grouphead.errors import InputError
-from grouphead.runs.curves import sample_losses
 from grouphead_api.v1 import jobs_pb2 as jobs
 from grouphead_api.v1 import jobs_pb2_grpc
-from grouphead_service import transfer
 from grouphead_service.auth.guard import CALLER
 from grouphead_service.coordinator.actions import UserActions
 from grouphead_service.coordinator.coordinator import Coordinator
@@ -68,13 +67,23 @@ class JobService(jobs_pb2_grpc.JobServiceServicer):
                     yield jobs.WatchJobResponse(job=replace(status, events=events).to_message())
                     offset, sent = events[-1].offset + 1 if events else offset, status
 
+    async def GetMetrics(
+        self, request: jobs.GetMetricsRequest, context: object
+    ) -> jobs.GetMetricsResponse:
+        found, names = await self._actions.series(CALLER.get(), request.job_id), {*request.names}
+        chosen = (each for each in found if each.name in names or not names)
+        return jobs.GetMetricsResponse(series=[each.to_message() for each in chosen])
+
     async def GetLossCurve(
         self, request: jobs.GetLossCurveRequest, context: object
     ) -> jobs.GetLossCurveResponse:
-        path = self._coordinator.require_files().output(
-            self._jobs.find(request.job_id), transfer.METRICS
-        )
-        losses = await asyncio.to_thread(sample_losses, path)
+        losses = {
+            round(step): loss
+            for each in await self._actions.series(CALLER.get(), request.job_id)
+            if (each.name, each.phase) == ("loss", "train")
+            for step, loss in sorted(zip(each.curve.steps, each.curve.mean, strict=True))
+            if math.isfinite(loss)
+        }
         return jobs.GetLossCurveResponse(steps=losses.keys(), losses=losses.values())
 
     async def CancelJob(

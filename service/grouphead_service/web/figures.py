@@ -11,7 +11,8 @@ from typing import Any
 from markupsafe import Markup
 
 from grouphead.runs.report.charts import HEIGHT, WIDTH, chart_of_curves
-from grouphead_service.files.series import SPEED, MetricSeries
+from grouphead_service.files.series import SPEED
+from grouphead_service.status import MetricSeries
 from grouphead_service.web.visits import TEMPLATES
 
 COLORS = 12

@@ -27,8 +27,16 @@ from grouphead.spec.yaml_text import parse_yaml
 from grouphead_service import limits, transfer
 from grouphead_service.auth.tokens import Caller
 from grouphead_service.errors import NotFoundError
-from grouphead_service.files.series import MetricSeries, SeriesReader
-from grouphead_service.status import Condition, Failure, FailureKind, JobStatus, Progress, State
+from grouphead_service.files.series import SeriesReader
+from grouphead_service.status import (
+    Condition,
+    Failure,
+    FailureKind,
+    JobStatus,
+    MetricSeries,
+    Progress,
+    State,
+)
 from grouphead_service.web.downloads import read_tail
 from grouphead_service.web.runs import PAGE_JOBS, Runs, Search
 

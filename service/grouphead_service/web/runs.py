@@ -13,8 +13,7 @@ from grouphead.spec.solver import SolverSpec
 from grouphead_service.auth.tokens import Caller
 from grouphead_service.coordinator.actions import UserActions
 from grouphead_service.coordinator.coordinator import Coordinator
-from grouphead_service.files.series import MetricSeries
-from grouphead_service.status import JobStatus, State
+from grouphead_service.status import JobStatus, MetricSeries, State
 
 PAGE_JOBS = 50
 

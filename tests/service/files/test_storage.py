@@ -191,16 +191,40 @@ def test_a_download_replaces_only_a_run_and_only_when_asked(server, host, tmp_pa
     assert (out / "job.yaml").read_text() == "net: mine.yaml"
 
 
-@pytest.mark.parametrize("rows", [3, 400, 20_000])
-def test_the_loss_curve_spans_the_metrics_in_few_points(server, host, rows):
-    lines = [json.dumps({"step": step, "phase": "train", "loss": step / 2}) for step in range(rows)]
+@pytest.mark.parametrize(("rows", "width"), [(3, 1), (399, 1), (19_200, 64)])
+def test_the_loss_curve_has_each_row_or_else_the_means_of_neighbours(server, host, rows, width):
+    assert server.client.losses(host.job) == {}
+    lines = [json.dumps({"step": 2 * i, "phase": "train", "loss": i**2}) for i in range(rows)]
     junk = [
         '{"step": 1, "phase": "test", "loss": 9}',
         '{"step": 1, "phase": "train", "loss": null}',
     ]
     host.upload("metrics.jsonl", "\n".join([*lines, *junk, "[", "7"]).encode())
-    losses = server.client.losses(host.job)
-    assert all(loss == step / 2 for step, loss in losses.items())
-    assert min(rows, 250) <= len(losses) <= 512
-    assert min(losses) == 0
-    assert max(losses) >= 0.98 * (rows - 1)
+    stretches = [range(start, start + width) for start in range(0, rows, width)]
+    expected = {each[0] + each[-1]: sum(i**2 for i in each) / width for each in stretches}
+    assert server.client_of("bob").losses(host.job) == expected
+
+
+def test_the_client_gets_every_series_and_others_than_the_owner_the_public_ones(server, host):
+    assert server.client.metrics(host.job) == {}
+    rows = [
+        {"step": 1, "phase": "train", "loss": 4, "lr": 0.5, "time": 1, "aux": 7},
+        {"step": 3, "phase": "train", "loss": None, "lr": 0.25, "time": 5},
+        {"step": 3, "phase": "test", "loss": 2, "confusion/f1": 0.75},
+    ]
+    host.upload("metrics.jsonl", "".join(f"{json.dumps(row)}\n" for row in rows).encode())
+    found = server.client.metrics(host.job[:6])
+    assert {key: each.curve.high[0] for key, each in found.items()} == {
+        "train/loss": 4,
+        "train/lr": 0.5,
+        "train/aux": 7,
+        "train/images_per_second": 2 * 8 / 4,
+        "test/loss": 2,
+        "test/confusion/f1": 0.75,
+    }
+    loss, rate = found["train/loss"], found["train/lr"]
+    assert (loss.rows, loss.not_finite, loss.last_step, [*loss.curve.steps]) == (2, 1, 3, [1, 3])
+    assert (rate.last_value, [*rate.curve.mean], rate.curve.low[1]) == (0.25, [0.5, 0.25], 0.25)
+    assert {*server.client.metrics(host.job, names="loss")} == {"train/loss", "test/loss"}
+    hidden = found.keys() - server.client_of("bob").metrics(host.job).keys()
+    assert hidden == {"train/lr", "train/aux"}

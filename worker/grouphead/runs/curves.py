@@ -3,18 +3,14 @@
 The coordinator and `grouphead status` draw on it too, so it loads no library.
 """
 
-import json
 import math
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Self
 
 _MAX_POINTS = 400
-_ROW_BYTES = 1 << 16
 
 
 def spread(length: int, points: int = _MAX_POINTS) -> range:
@@ -76,21 +72,3 @@ def read_series(rows: Iterable[Mapping[str, Any]]) -> dict[str, dict[str, Series
     for (name, phase), column in columns.items():
         series.setdefault(name, {})[phase] = Series(*column)
     return series
-
-
-def sample_losses(metrics: Path) -> dict[int, float]:
-    """The training loss by step, in order, at a cost that does not grow with the file.
-
-    It reads one row of each stretch. A worker wrote the file, so it may hold anything.
-    """
-    losses = {}
-    with suppress(FileNotFoundError), metrics.open("rb") as stream:
-        for start in spread(metrics.stat().st_size):
-            if stream.tell() < start:
-                stream.seek(start - 1)
-                stream.readline(_ROW_BYTES)
-            with suppress(ValueError, TypeError, KeyError, RecursionError, OverflowError):
-                row = json.loads(stream.readline(_ROW_BYTES))
-                if row["phase"] == "train" and 0 <= int(row["step"]) < 2**63:
-                    losses[int(row["step"])] = float(row["loss"])
-    return dict(sorted(losses.items()))
