@@ -1,9 +1,13 @@
 """Addresses, tokens and certificates as users give them. Only loopback may go without TLS."""
 
 import ipaddress
+import logging
 import os
 import re
 import ssl
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -14,6 +18,8 @@ from grouphead.errors import InputError
 from grouphead.spec.files import StrPath, expand_path, read_text, require_file
 from grouphead_api.connection import ADDRESS_VARIABLE, Endpoint
 from grouphead_service.errors import DeniedError
+
+_LOG = logging.getLogger("grouphead_service")
 
 _ADDRESS = re.compile(r"(?:(?:\[([0-9A-Fa-f:.]+)\]|([A-Za-z0-9._-]{1,253}))?:)?([0-9]{1,5})")
 _TOKEN = re.compile(r"[!-~]{1,256}")
@@ -90,26 +96,79 @@ def _checked_authority(path: Path) -> Path:
     return path
 
 
-@dataclass(frozen=True)
-class Certificate:
-    """Two PEM files."""
+class _KeyPair:
+    def __init__(self, key: bytes, chain: bytes) -> None:
+        self.for_grpc = grpc.ssl_server_certificate_configuration([(key, chain)])
+        self.context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        with _as_file(chain) as chain_file, _as_file(key) as key_file:
+            self.context.load_cert_chain(chain_file, key_file, password="")
 
-    chain: Path
-    key: Path
+
+@contextmanager
+def _as_file(content: bytes) -> Iterator[str]:
+    """`ssl` takes only paths, and the user's files may have changed since they were read."""
+    with os.fdopen(os.memfd_create("pem"), "wb", buffering=0) as stream:
+        stream.write(content)
+        yield f"/proc/self/fd/{stream.fileno()}"
+
+
+class Certificate:
+    """Two PEM files. Each new connection has them read again, so a renewal needs no restart."""
+
+    def __init__(self, chain: Path, key: Path) -> None:
+        self.chain, self.key = chain, key
+        require_file(chain)
+        require_file(key)
+        self._lock = threading.Lock()
+        self._seen = self._read()
+        self._pair = self._checked(self._seen)
 
     def credentials(self) -> grpc.ServerCredentials:
-        """gRPC would say of a bad pair only that it cannot listen."""
-        require_file(self.chain)
-        require_file(self.key)
+        served = self._pair
+
+        def renewed() -> grpc.ServerCertificateConfiguration | None:
+            nonlocal served
+            before, served = served, self._current()
+            return None if served is before else served.for_grpc
+
+        return grpc.dynamic_ssl_server_credentials(served.for_grpc, renewed)
+
+    def context(self) -> ssl.SSLContext:
+        """For a server of HTTP. OpenSSL calls back even for a client that sends no name."""
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.sni_callback = lambda link, *_: setattr(link, "context", self._current().context)
+        return context
+
+    def _current(self) -> _KeyPair:
+        with self._lock:
+            if (seen := self._read()) != self._seen:
+                self._seen = seen
+                try:
+                    self._pair = self._checked(seen)
+                    _LOG.info('new connections get the renewed certificate "%s"', self.chain)
+                except InputError as error:
+                    _LOG.warning("the old certificate stays in use: %s", error)
+            return self._pair
+
+    def _read(self) -> tuple[bytes, bytes] | str:
+        """The key and the chain, or why they cannot be read."""
         try:
-            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-            context.load_cert_chain(self.chain, self.key, password="")
+            return self.key.read_bytes(), self.chain.read_bytes()
         except OSError as error:
-            raise InputError(
-                f'cannot use the certificate "{self.chain}" with the key "{self.key}" '
-                f"({error.strerror}); give a matching pair in PEM form, with no passphrase"
-            ) from None
-        return grpc.ssl_server_credentials([(self.key.read_bytes(), self.chain.read_bytes())])
+            return f"{error.filename}: {error.strerror}"
+
+    def _checked(self, seen: tuple[bytes, bytes] | str) -> _KeyPair:
+        """gRPC would say of a bad pair only that it cannot listen."""
+        reason: object = seen
+        if not isinstance(seen, str):
+            try:
+                return _KeyPair(*seen)
+            except OSError as error:
+                reason = error.strerror
+        raise InputError(
+            f'cannot use the certificate "{self.chain}" with the key "{self.key}" '
+            f"({reason}); give a matching pair in PEM form, with no passphrase"
+        )
 
 
 def require_privacy(address: Address, certificate: Certificate | None, insecure: bool) -> None:

@@ -3,7 +3,6 @@
 import asyncio
 import collections
 import socket
-import ssl
 import sys
 import threading
 import time
@@ -60,10 +59,7 @@ class _MetricsServer(ThreadingMixIn, WSGIServer):
     request_queue_size = socket.SOMAXCONN
 
     def __init__(self, address: Address, certificate: Certificate | None) -> None:
-        self._tls: ssl.SSLContext | None = None
-        if certificate:
-            self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-            self._tls.load_cert_chain(certificate.chain, certificate.key)
+        self._tls = certificate.context() if certificate else None
         places = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
         self.address_family = places[0][0]
         super().__init__((str(places[0][4][0]), address.port), _QuietHandler)

@@ -1,10 +1,14 @@
 """The folder in which `serve` keeps all that it knows."""
 
+import logging
 import os
+import re
 import secrets
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+
+import psutil
 
 from grouphead.errors import InputError
 from grouphead.spec.files import read_text
@@ -15,15 +19,21 @@ from grouphead_service.settings import CoordinatorSettings
 from grouphead_service.status import Role
 from grouphead_service.store.database import Store
 
+_LOG = logging.getLogger("grouphead_service")
+
 ADMIN_TOKEN = "admin.token"
 
 _SESSION_KEY = "session.key"
 _SHORTEST_TOKEN = 32
+_NETWORK_FILE_SYSTEMS = re.compile(
+    r"nfs4?|cifs|smb3|lustre|gpfs|beegfs|ceph|afs|fuse\.(sshfs|glusterfs|ceph-fuse)"
+)
 
 
 @contextmanager
 def open_coordinator(folder: Path, settings: CoordinatorSettings) -> Iterator[Coordinator]:
     """The coordinator as it was when it last stopped, however that came about."""
+    _warn_if_on_network(folder)
     with locked_folder(folder, "coordinator", "--state"):
         try:
             files = JobFiles(folder)
@@ -52,6 +62,21 @@ def session_key(folder: Path) -> bytes:
     if not (path := folder / _SESSION_KEY).exists():
         _write_secret(path, secrets.token_urlsafe(32))
     return _read_token(path).encode()
+
+
+def _warn_if_on_network(folder: Path) -> None:
+    """SQLite's log needs shared memory and working locks, which those do not promise."""
+    place = Path(os.path.realpath(folder))
+    # Of two mounts at one point, the later hides the earlier.
+    kinds = {Path(each.mountpoint): each.fstype for each in psutil.disk_partitions(all=True)}
+    kind = next((kinds[each] for each in (place, *place.parents) if each in kinds), "")
+    if _NETWORK_FILE_SYSTEMS.fullmatch(kind):
+        _LOG.warning(
+            'the state folder "%s" is on a network file system (%s), where its database can be '
+            "corrupted and every call waits for the network; put --state on a local disk",
+            folder,
+            kind,
+        )
 
 
 def _write_secret(path: Path, secret: str) -> None:

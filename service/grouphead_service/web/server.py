@@ -39,10 +39,9 @@ async def serving(
         server_header=False,
         timeout_keep_alive=30,
         timeout_graceful_shutdown=1,
-        ssl_certfile=certificate.chain if certificate else None,
-        ssl_keyfile=certificate.key if certificate else None,
     )
     config.load()
+    config.ssl = certificate.context() if certificate else None
     with _listening(address) as listener:
         server, place = _Server(config), replace(address, port=listener.getsockname()[1])
         running = asyncio.create_task(server.serve([listener]))

@@ -46,8 +46,6 @@ async def _serve(arguments: Namespace) -> None:
     address = Address.parse(arguments.listen)
     certificate = arguments.tls_cert and Certificate(arguments.tls_cert, arguments.tls_key)
     require_privacy(address, certificate, arguments.insecure)
-    if certificate:
-        certificate.credentials()
     # Another name means a proxy, which would bring others to loopback.
     has_login = bool(arguments.login or arguments.web_name) or not address.is_loopback
     app, token = folder_dashboard(folder, host_names(address, arguments.web_name), has_login)
