@@ -45,6 +45,7 @@ _FOLDERS = 20_000
 _TAIL_BYTES = 64 << 10
 _METRICS_BYTES = 1 << 20
 _NO_RESULTS = ("step", "time", "lr")
+_RAISED = re.compile(r"^(?:grouphead\.[\w.]+: )?(\S.*)", re.MULTILINE)
 _FAILURE = f"{transfer.LOGS}/failure.txt"
 _QUIET_SECONDS = 1800
 """A run on another host that has written nothing for so long is taken to have been killed."""
@@ -191,7 +192,8 @@ class FolderRuns(Runs):
         for log in filter(None, itertools.takewhile(bool, logs)):
             _, failed, detail = read_tail(log, _TAIL_BYTES).text.rpartition(" INFO failed\n")
             if failed and " INFO rank " not in detail:
-                return Failure(FailureKind.ERROR, detail.strip().rpartition("\n")[2], detail)
+                said = _RAISED.search(detail.rpartition("Traceback (most recent call last):")[2])
+                return Failure(FailureKind.ERROR, said[1] if said else "it failed", detail)
         return None
 
 

@@ -59,8 +59,9 @@ def _listening(address: Address) -> socket.socket:
         ]
         listener = socket.create_server(place, family=family)
     except OSError as error:
+        cause = str(error.strerror).partition(" (")[0]
         raise ServiceError(
-            f"cannot serve the dashboard on {address} ({error.strerror}); choose another address"
+            f"cannot serve the dashboard on {address} ({cause}); choose another address"
         ) from None
     # Connections inherit it. Without it, each body would wait for its header's acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -99,7 +99,7 @@ def duration(seconds: float) -> str:
     if hours >= 48:
         return f"{hours // 24:,} d {hours % 24} h"
     if hours:
-        return f"{hours} h {minutes % 60} min"
+        return f"{hours} h {minutes % 60} min".removesuffix(" 0 min")
     return f"{minutes} min" if minutes else f"{max(seconds, 0):.0f} s"
 
 

@@ -38,12 +38,13 @@ def ids(reader):
     return {name: job for job, name in links}
 
 
+@pytest.mark.slow
 def test_each_run_has_the_state_that_its_files_show(reader, top):
     assert "No runs here yet" in reader.get("/").text
     write_run(top / "a/done", trained=4, rate=0.5)
     write_run(top / "early", 2, 2, {"finished_early": "true"})
     write_run(top / "stopped", 2, 2)
-    log = "10:00 INFO rank 0 of 1\n10:01 INFO failed\nTraceback\nValueError: oops\n"
+    log = "10:00 INFO rank 0 of 1\n10:01 INFO failed\n  File a.py\nValueError: oops\nand more\n"
     (write_run(top / "broken", 1) / "logs/rank-0.log").write_text(log)
     (write_run(top / "odd") / "job.yaml").write_bytes(b"\0[")
     with locked(write_run(top / "live", 3)):

@@ -4,6 +4,8 @@ import json
 import re
 from contextlib import closing
 
+import pytest
+
 from grouphead_service.status import UserLimits
 from tests.service.cluster import until
 from tests.service.staging import Host
@@ -91,6 +93,7 @@ def test_users_text_stays_text_and_their_files_cannot_run(server, visit):
         assert ann.get(f"/jobs/{job}/files/{path}").status in (400, 404)
 
 
+@pytest.mark.slow
 def test_the_list_is_searched_and_paged(server, visit, monkeypatch):
     monkeypatch.setattr("grouphead_service.web.runs.PAGE_JOBS", 2)
     ann = visit("ann")
@@ -153,6 +156,7 @@ def test_an_admin_makes_users_and_limits_them(server, visit):
     assert visit("vision").get("/").status == 401
 
 
+@pytest.mark.slow
 def test_a_job_with_many_and_extreme_series_is_drawn(server, visit):
     host, job = Host(server), server.submit("ann")
     host.claim(job)
@@ -165,6 +169,7 @@ def test_a_job_with_many_and_extreme_series_is_drawn(server, visit):
     assert not re.search(r' d="[^"]*(nan|inf)', every.source)
 
 
+@pytest.mark.slow
 def test_revoking_a_token_breaks_off_its_download(server, url):
     job = server.coordinator.jobs.live(server.submit("ann"))
     path = server.coordinator.files.output(job, "large")
