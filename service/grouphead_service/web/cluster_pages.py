@@ -64,8 +64,10 @@ class ClusterPages:
         jobs, hosts = self._coordinator.jobs, list(self._coordinator.hosts)
         devices = defaultdict[str, Counter[str]](Counter)
         for (kind, state), count in sorted(self._coordinator.device_counts.items(), reverse=True):
-            devices[kind]["held"] += count * (state is DeviceState.HELD)
             devices[kind]["online"] += count * (state is not DeviceState.OFFLINE)
+        # Those counts are from before the pass, and so lack the jobs that it started.
+        for job in (job for job in jobs.running if job.workers):
+            devices[job.workers[0].slot.kind]["held"] += len(job.workers)
         return {
             "running": len(jobs.running),
             "queued": len(jobs.queue),
