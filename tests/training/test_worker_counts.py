@@ -188,3 +188,16 @@ def test_a_metric_over_a_whole_test_sees_every_batch_on_two_workers(tmp_path):
     )
     found = [row["median"] for row in metrics(tmp_path / "out", "test")]
     assert found == pytest.approx([np.median(test["data"])] * 2)
+
+
+@pytest.mark.parametrize(("scope", "moves"), [("batch", 1), ("shard", 4)])
+def test_pytorch_s_batch_norm_moves_at_its_momentum_for_each_batch(tmp_path, scope, moves):
+    layers = [layer("norm", "BatchNormalization", momentum=0.25), *CLASSIFIER]
+    arrays = samples(8) | {"data": np.full((8, 4), 2, np.float32)}
+    solver = grouphead.Solver(
+        grouphead.load_job(write_job(tmp_path, layers, arrays, normalize_over=scope))
+    )
+    solver.step(2)
+    kept = 0.75 ** (2 * moves)
+    _, _, mean, variance = (blob.data for blob in solver.net.params["norm"])
+    np.testing.assert_allclose([mean, variance], [[2 * (1 - kept)] * 4, [kept] * 4], rtol=1e-5)

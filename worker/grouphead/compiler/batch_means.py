@@ -102,7 +102,7 @@ def following_samples(graph: Graph, shapes: Mapping[Value, Shape], *, late: bool
     return replace(graph, nodes=tuple(map(followed, graph.nodes)))
 
 
-def spanning_batch(graph: Graph) -> Graph:
+def spanning_batch(graph: Graph, shards: int) -> Graph:
     """The train net, with a factor for each uneven layer.
 
     Its random layers draw for each shard its part of what they would for the whole batch. The
@@ -114,6 +114,7 @@ def spanning_batch(graph: Graph) -> Graph:
     nodes = tuple(
         replace(
             node,
+            layer=node.layer.in_shards(shards),
             factor=Value(f"factor of {node.name}", node.position) if node in uneven else None,
             spans_batch=True,
         )

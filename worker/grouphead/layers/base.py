@@ -171,6 +171,10 @@ class LayerType(Spec):
         """The share of its running statistics that each pass keeps."""
         return 1
 
+    def in_shards(self, count: int) -> Self:
+        """The layer for each of so many passes, which together stand for one over their batch."""
+        return self
+
     def divisor(self) -> Divisor | None:
         """If the first top is a sum or a mean over the samples, what that sum is divided by."""
         return None

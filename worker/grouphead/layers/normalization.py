@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from numpy.typing import NDArray
 from pydantic import Field, field_validator
@@ -112,7 +112,8 @@ class BatchNormalization(ScaledBatchNorm):
     """PyTorch's BatchNorm: a weight, a bias, and moving averages of the mean and the variance.
 
     Each training pass moves the averages `momentum` of the way to its own mean and unbiased
-    variance. They normalise in the test phase, or as `use_global_stats` says.
+    variance. In a job with no `shard_size`, the workers' passes move them that far together. They
+    normalise in the test phase, or as `use_global_stats` says.
     """
 
     use_global_stats: bool | None = None
@@ -126,6 +127,9 @@ class BatchNormalization(ScaledBatchNorm):
 
     def retention(self, phase: Phase) -> float:
         return 1 - self.momentum if self.mixes_samples(phase) else 1
+
+    def in_shards(self, count: int) -> Self:
+        return self.model_copy(update={"momentum": 1 - (1 - self.momentum) ** (1 / count)})
 
     def mixes_samples(self, phase: Phase) -> bool:
         return phase == Phase.TRAIN if self.use_global_stats is None else not self.use_global_stats

@@ -74,7 +74,7 @@ def prepare(
     if any(node.is_traced for node in graph.nodes):
         graph = following_samples(graph, infer_with_data(graph).shapes)
     if phase == Phase.TRAIN and job.spans_batch and job.num_shards > 1:
-        graph = spanning_batch(graph)
+        graph = spanning_batch(graph, job.num_shards)
     if source is None:
         return PreparedNet(graph, None)
     cut = (source, job.seed, job.samples_per_shard)
