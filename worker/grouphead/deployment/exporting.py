@@ -22,7 +22,6 @@ from grouphead.deployment.models import (
     refuse_layers,
     unwritable,
 )
-from grouphead.deployment.onnx.model import onnx_file
 from grouphead.errors import InputError
 from grouphead.ir.shapes import Shape, describe
 from grouphead.layers.registry import create_layer
@@ -70,7 +69,7 @@ def export(
     else:
         _refuse_dynamic(opened.net, takes_traced=to == "onnx")
         frozen = _frozen(opened, with_transform=True)
-        contents, faults = caffe_files(frozen) if to == "caffe" else ([onnx_file(frozen)], [])
+        contents, faults = caffe_files(frozen) if to == "caffe" else ([_onnx_file(frozen)], [])
         names = (_caffe_paths if to == "caffe" else _onnx_paths)(expand_path(out))
         writers = dict(zip(names, map(writer_of, contents), strict=True))
     paths = tuple(writers)
@@ -93,6 +92,13 @@ def _caffe_paths(out: Path) -> tuple[Path, ...]:
     if out.suffix.lower() in (".prototxt", ".caffemodel"):
         return out.with_suffix(".prototxt"), out.with_suffix(".caffemodel")
     return out / "deploy.prototxt", out / "weights.caffemodel"
+
+
+def _onnx_file(frozen: FrozenNet) -> bytes:
+    # The onnx library takes a while to import.
+    from grouphead.deployment.onnx.model import onnx_file
+
+    return onnx_file(frozen)
 
 
 def _onnx_paths(out: Path) -> tuple[Path, ...]:

@@ -9,6 +9,7 @@ from grouphead.errors import InputError, suggest
 from grouphead.ir.wiring import Value
 from grouphead.layers.classification import Labelled
 from grouphead.layers.data import DataLayer, DummyData
+from grouphead.layers.expression import RequireShape
 from grouphead.layers.external import Python
 from grouphead.layers.forks.faces import MarginInnerProduct
 from grouphead.spec.net import LayerSpec, NetSpec, Phase
@@ -66,7 +67,12 @@ def trim(net: NetSpec, blobs: Sequence[str] = (), declared: Sequence[str] = ()) 
             net.origin.locate(),
         )
     needed = _ancestors(graph, outputs)
-    nodes = [node for node in graph.nodes if not needed.isdisjoint(node.tops)]
+    nodes = [
+        node
+        for node in graph.nodes
+        if not needed.isdisjoint(node.tops)
+        or (isinstance(node.layer, RequireShape) and needed.issuperset(node.bottoms))
+    ]
     return Trimmed(
         layers=tuple(n.spec.model_copy(update=_TRAINING_KEYS) for n in nodes if n not in sources),
         inputs={top.name: node for node in sources for top in node.tops if top in needed},

@@ -81,10 +81,14 @@ class Expression(Formula):
 
     def top_shapes(self, bottoms: Sequence[Shape], top_count: int) -> Sequence[Shape]:
         try:
-            return super().top_shapes(bottoms, top_count)
+            phases = Phase if "training" in self.formula else [Phase.TEST]
+            shapes = [self._trace(each, bottoms, 1).tops[0].shape for each in phases]
         except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
             given = " and ".join(map(describe, bottoms)) or "no bottom"
             raise ShapeError(f"{self.formula} fails for {given}: {error}", "formula") from None
+        if shapes[0] != shapes[-1]:
+            raise ShapeError("it has one shape in training, and another in tests", "formula")
+        return shapes[:1]
 
     def compute(self, xp: Any, phase: Phase, bottoms: Sequence[Any], params: Sequence[Any]) -> Any:
         def named(name: str) -> Any:

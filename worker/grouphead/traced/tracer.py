@@ -85,7 +85,7 @@ def trace_function(
     bottoms = [Tensor.new("bottom", shape) for shape in bottom_shapes]
     parameters = [Tensor.new("parameter", shape) for shape in parameter_shapes]
     tops: list[Tensor] = []
-    outer = active_trace.set(trace := Trace())
+    outer = active_trace.set(trace := Trace(setup=Trace()))
     try:
         arrays = ([Array(each, each.shape) for each in kind] for kind in (bottoms, parameters))
         for each in function(XP, *arrays):

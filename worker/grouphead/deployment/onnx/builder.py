@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+import onnx
 from numpy.typing import NDArray
+from onnx import helper, numpy_helper
 
-from grouphead.formats.onnx import messages as onnx_messages
 from grouphead.ir.shapes import Shape
 from grouphead.spec.net import Phase
 
@@ -92,12 +93,7 @@ class Builder:
         """Adds a node that has `count` outputs, and gives their names."""
         inputs = [each if isinstance(each, str) else self.constant(each) for each in operands]
         outputs = [self.new_name(op_type) for _ in range(count)]
-        node = self.graph.node.add(name=outputs[0], op_type=op_type, input=inputs, output=outputs)
-        for name, value in attributes.items():
-            kinds = {float: "f", int: "i", bool: "i", str: "s", list: "ints", tuple: "ints"}
-            kind = kinds.get(type(value), "g")
-            value = value.encode() if kind == "s" else int(value) if kind == "i" else value
-            node.attribute.add(name=name, type=onnx_messages.ATTRIBUTE_TYPES[kind], **{kind: value})
+        self.graph.node.append(helper.make_node(op_type, inputs, outputs, outputs[0], **attributes))
         return outputs
 
     def new_name(self, purpose: str) -> str:
@@ -107,10 +103,7 @@ class Builder:
         """Float32, unless it is an array of int64."""
         is_whole = isinstance(value, np.ndarray) and value.dtype == np.int64
         array, name = np.asarray(value, "<i8" if is_whole else "<f4"), self.new_name("constant")
-        data_type = onnx_messages.INT64 if is_whole else onnx_messages.FLOAT
-        self.graph.initializer.add(
-            name=name, dims=array.shape, data_type=data_type, raw_data=array.tobytes()
-        )
+        self.graph.initializer.append(numpy_helper.from_array(array, name))
         return name
 
     def reshape(self, x: str, old: Sequence[Length], new: Sequence[Length]) -> str:
@@ -132,10 +125,10 @@ class Builder:
         return self("Slice", x, whole(start), whole(stop), whole(axis))
 
     def real(self, x: str) -> str:
-        return self("Cast", x, to=onnx_messages.FLOAT)
+        return self("Cast", x, to=onnx.TensorProto.FLOAT)
 
     def indices(self, x: str) -> str:
-        return self("Cast", x, to=onnx_messages.INT64)
+        return self("Cast", x, to=onnx.TensorProto.INT64)
 
     def mean(self, x: str, axes: Sequence[int]) -> str:
         # No axes would mean all of them.
@@ -149,4 +142,6 @@ Converter = Callable[[Any, Builder], str | list[str]]
 def describe_tensor(values: Any, name: str, dims: Sequence[dict[str, Any]] | None) -> None:
     """Adds a float32 tensor to a graph's inputs or outputs."""
     shape = None if dims is None else {"dim": dims}
-    values.add(name=name, type={"tensor_type": {"elem_type": onnx_messages.FLOAT, "shape": shape}})
+    values.add(
+        name=name, type={"tensor_type": {"elem_type": onnx.TensorProto.FLOAT, "shape": shape}}
+    )

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Callable, Mapping
 
+import onnx
+
 from grouphead.deployment.onnx.builder import Builder
-from grouphead.formats.onnx import messages as onnx_messages
 from grouphead.ir.expressions import Apply, Expr, Function
 
 _OPERATORS = {
@@ -77,6 +78,6 @@ def evaluate(b: Builder, expression: Expr, leaf: Callable[[Expr], str]) -> str:
     def truth(node: Expr) -> str:
         if isinstance(node, Apply) and node.function in _TESTS:
             return _TESTS[node.function](b, *map(real, node.operands))
-        return b("Cast", real(node), to=onnx_messages.BOOL)
+        return b("Cast", real(node), to=onnx.TensorProto.BOOL)
 
     return real(expression)

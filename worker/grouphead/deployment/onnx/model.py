@@ -7,6 +7,8 @@ import math
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
+import onnx
+
 from grouphead.compiler.graph import Node
 from grouphead.compiler.shapes import infer
 from grouphead.deployment.models import FrozenNet, refuse_layers
@@ -22,7 +24,6 @@ from grouphead.deployment.onnx.builder import (
 )
 from grouphead.deployment.onnx.traced import convert_ops
 from grouphead.errors import InputError
-from grouphead.formats.onnx import messages as onnx_messages
 from grouphead.ir.shapes import Shape
 from grouphead.ir.wiring import Value
 from grouphead.layers.forks.formula import Formula
@@ -80,7 +81,7 @@ def onnx_file(frozen: FrozenNet) -> bytes:
 
 def _model(frozen: FrozenNet, kinds: Mapping[Node, str], axes: Mapping[_Axis, _Growth]) -> bytes:
     graph = frozen.graph
-    model = onnx_messages.Model(
+    model = onnx.ModelProto(
         ir_version=_IR_VERSION,
         producer_name="grouphead",
         doc_string="\n".join(frozen.notes),

@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import onnx
+
 from grouphead.deployment.onnx.builder import Builder, Converter, describe_tensor, product, whole
-from grouphead.formats.onnx import messages as onnx_messages
 
 # From a step's drive, its `cont` and the states, to the new states. The hidden one is first.
 _Step = Callable[[Builder, str, str, Sequence[str]], list[str]]
@@ -37,7 +38,7 @@ def _scan(layer: Any, b: Builder, step: _Step, count: int) -> list[str]:
         shape = b("Concat", b.part(b("Shape", x), 0, 1, 2), whole(layer.num_output), axis=0)
         first = [b("Expand", 0, shape)] * count
 
-    body = replace(b, graph=onnx_messages.Graph(name=b.new_name("step")))
+    body = replace(b, graph=onnx.GraphProto(name=b.new_name("step")))
     *states, own_drive, cont = names = [b.new_name("input") for _ in range(count + 2)]
     feedback = body("MatMul", _continued(body, states[0], cont), others[has_static].T)
     new = step(body, body("Add", own_drive, feedback), cont, states)

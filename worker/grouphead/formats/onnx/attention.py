@@ -7,8 +7,9 @@ import numpy as np
 
 from grouphead.formats.onnx.element_operators import elementwise
 from grouphead.formats.onnx.lengths import Length, Sizes
+from grouphead.formats.onnx.net import Net
 from grouphead.formats.onnx.patterns import either_way, number
-from grouphead.formats.onnx.step import Net, Step
+from grouphead.formats.onnx.step import Step
 from grouphead.formats.onnx.values import FLOAT, Blob, scalar, shortest
 
 _SWALLOWS = -1e30

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -236,8 +235,7 @@ def _random(step: Step) -> Blob:
 
 def _identity(step: Step) -> Any:
     step.value()
-    value = step.stored[0]
-    return replace(value) if isinstance(value, Weight) else value
+    return step.stored[0]
 
 
 TRANSLATIONS: Mapping[str, Translation] = {

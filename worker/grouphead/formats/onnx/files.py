@@ -45,7 +45,7 @@ class Node(Operator):
 
     def remarks(self) -> list[str]:
         is_quantized = re.search("uantize|QLinear|Integer|NBits", self.type)
-        return ["which only quantized models have; use the float model"] * bool(is_quantized)
+        return ["as in quantized models; use the float model"] * bool(is_quantized)
 
 
 def load_model(path: Path, where: Location | None) -> Any:
@@ -185,7 +185,3 @@ def _reads(proto: Any) -> Iterator[str]:
     for graph in (each.g for each in proto.attribute):
         yield from (each.name for each in graph.output)
         yield from (name for node in graph.node for name in _reads(node))
-
-
-def is_finite(array: Array) -> bool:
-    return bool(np.isfinite(array).all())

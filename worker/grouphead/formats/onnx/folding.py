@@ -29,8 +29,8 @@ _MOST_VALUES = 2**22
 
 _MOST_LENGTHS = 256
 _NEVER = ("Random", "Bernoulli", "Multinomial", "Dropout", "If", "Loop", "Scan", "Optional")
-_MOVES = ("Concat", "Expand", "Flatten", "Gather", "Reshape", "Slice", "Split", "Squeeze", "Tile")
-_MOVES += ("Transpose", "Unsqueeze")  # type: ignore[assignment]
+_MOVES = {"Concat", "Expand", "Flatten", "Gather", "Reshape", "Slice", "Split", "Squeeze", "Tile"}
+_MOVES |= {"Transpose", "Unsqueeze"}
 
 
 def fold(op: Node, inputs: Sequence[Value | None]) -> list[Any] | None:

@@ -6,12 +6,13 @@ but its metadata still says which parameters each node read.
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from grouphead.formats.onnx.files import Node, is_finite, names_in, notes_of
+from grouphead.formats.onnx.files import Node, names_in, notes_of
 from grouphead.formats.onnx.values import Array, Value, Weight
 
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
@@ -23,6 +24,11 @@ _MADE_UP = re.compile(r".*(onnx::.*|\bval_\d+|_v_\d+|_output_\d+)|\d+")
 def is_made_up(name: str) -> bool:
     """Whether an exporter chose the name, and not the model's author."""
     return bool(_MADE_UP.fullmatch(name))
+
+
+def _is_mask(array: Array) -> bool:
+    """No weight is infinite, or near the lowest number that its type has."""
+    return not -np.finfo(array.dtype).max / 2 < array.min() <= array.max() < np.inf
 
 
 class Initializers:
@@ -37,7 +43,7 @@ class Initializers:
             for each in graph.value_info
             if _FOLDED_FROM in (notes := notes_of(each))
         }
-        self._tables = {x.input[0] for x in graph.node if x.op_type == "Gather" and x.input}
+        self.tables = {x.input[0] for x in graph.node if x.op_type == "Gather" and x.input}
         self._stored: dict[str, Weight | Array] = {}
         self._copies: dict[tuple[Any, ...], Weight] = {}
         self._taken = {each.name for each in graph.initializer}
@@ -47,7 +53,7 @@ class Initializers:
         return value
 
     def _classified(self, name: str, array: Array) -> Weight | Array:
-        if array.dtype.kind != "f" or not array.ndim or not array.size or not is_finite(array):
+        if array.dtype.kind != "f" or not array.ndim or not array.size or _is_mask(array):
             return array
         if not self._kinds:
             return self._tied(name, array) or Weight(name, array, is_doubtful=array.size == 1)
@@ -67,7 +73,7 @@ class Initializers:
         if not (self._is_from_pytorch and is_made_up(name) and array.ndim == 2 and np.ptp(array)):
             return None
         for each in self._stored.values():
-            if isinstance(each, Weight) and each.name in self._tables:
+            if isinstance(each, Weight) and each.name in self.tables:
                 is_like = np.array_equal(each.stored[0], array[:, 0])
                 if is_like and np.array_equal(each.stored, array.T):
                     return replace(each, is_transposed=True)
@@ -83,8 +89,7 @@ class Initializers:
             return Weight(node.outputs[0], array, False, value.is_doubtful) if is_copy else value
         if not self._kinds or array.size > _LARGEST_MERGED or array.dtype.kind != "f":
             return value
-        aliases = re.findall(r"%(\w+)", node.notes.get("pkg.torch.onnx.fx_node", ""))
-        read = [self._parameters[each] for each in aliases if each in self._parameters]
+        read = self._read_in_pytorch(node)
         if set(read) & set(self._made_of(name)):
             return value
         stored = [each for each in node.inputs if each in self._stored]
@@ -109,6 +114,21 @@ class Initializers:
                 else Weight(self._unused(wish), array, False, not read and value.is_doubtful)  # type: ignore[union-attr]
             )
         return self._copies[key]
+
+    def lost_bias(self, node: Node, inputs: Sequence[Any]) -> list[Weight]:
+        """The newer exporter leaves out a bias that is all zeros."""
+        if node.type not in ("Conv", "ConvTranspose", "Gemm") or len(inputs) != 2:
+            return []
+        names = [each for each in self._read_in_pytorch(node) if each.endswith("bias")]
+        if len(names) != 1 or not isinstance(weights := inputs[1], Weight):
+            return []
+        is_first = node.type == "Conv" or node.integer("transB", 0)
+        count = weights.shape[0] if is_first else weights.shape[1] * node.integer("group", 1)
+        return [Weight(names[0], np.zeros(count, weights.dtype))]
+
+    def _read_in_pytorch(self, node: Node) -> list[str]:
+        aliases = re.findall(r"%(\w+)", node.notes.get("pkg.torch.onnx.fx_node", ""))
+        return [self._parameters[each] for each in aliases if each in self._parameters]
 
     def _is_at_home(self, weight: Weight, node: Node) -> bool:
         is_used = any(each is weight for each in self._copies.values())

@@ -11,7 +11,7 @@ from grouphead.formats.onnx.element_operators import elementwise
 from grouphead.formats.onnx.image_operators import global_pool
 from grouphead.formats.onnx.initializers import is_made_up
 from grouphead.formats.onnx.step import Step, Translation
-from grouphead.formats.onnx.values import INT, Blob, Value, Weight, is_integer, is_static, shortest
+from grouphead.formats.onnx.values import INT, Blob, Value, Weight, is_integer, shortest
 
 _REDUCTIONS = {
     "ReduceL1": "sum(abs({}), {}, keepdims={})",
@@ -71,7 +71,11 @@ def _gemm(step: Step) -> Any:
     if matrix is None:
         y = _product(step, a, step.permuted(b, (1, 0)) if turned else b)
     elif bias is not None and alpha == beta == 1 and bias.shape == (b.shape[not turned],):
-        return _linear(step, a, matrix, turned, [bias])
+        # A Gemm takes only rows, but the layer can do without the reshapes to them and back.
+        whole = a.source if isinstance(a, Blob) and a.source and not a.order else a
+        has_rows = whole.shape[-1:] == a.shape[1:] and whole.shape[0] != a.shape[0]
+        y = _linear(step, whole if has_rows else a, matrix, turned, [bias])
+        return step.reshaped(y, (a.shape[0], y.shape[-1]))
     else:
         y = _linear(step, a, matrix, turned)
     if step.has(2):
@@ -221,8 +225,9 @@ def _group_normalization(step: Step) -> Any:
     x, scale, bias = step.value(), step.weight(1), step.weight(2)
     step.net.samples.require_none(*x.shape[1:])
     options = {"groups": step.op.integer("num_groups", 1), "eps": step.op.real("epsilon", 1e-5)}
-    if step.value(1).shape != x.shape[1:2] and is_static(x.shape[1:2]):
-        raise step.op.error("it needs a scale for each channel, as from operator set 21 on")
+    if step.op.opset < 21:
+        raise step.op.error("it is supported from operator set 21 on")
+    step.require_equal(x.shape[1], step.value(1).shape[0], "its input's channels and its scale's")
     if scale is not None and bias is not None:
         return step.layer("GroupNorm", x, weights=[scale, bias], **options)
     return _scaled_by_channel(step, step.layer("GroupNorm", x, affine=False, **options))

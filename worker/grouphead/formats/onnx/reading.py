@@ -23,8 +23,9 @@ from grouphead.formats.onnx.files import (
 )
 from grouphead.formats.onnx.initializers import Initializers
 from grouphead.formats.onnx.lengths import Length, Sizes
+from grouphead.formats.onnx.net import Net
 from grouphead.formats.onnx.samples import NotPerSampleError, Samples
-from grouphead.formats.onnx.step import Net, Step
+from grouphead.formats.onnx.step import Step
 from grouphead.formats.onnx.translation import Translator, Workspace
 from grouphead.formats.onnx.values import Blob, is_integer
 from grouphead.formats.pretrained_model import Pretrained
@@ -100,6 +101,7 @@ class _Reader:
             task,
             layers[places[0]].name if places else None,
             _class_names(self._model, [y.shape[1] for y in outputs if len(y.shape) > 1]),
+            files=_tokenizer(Path(str(self._origin.file))) if task == "language" else {},
             own_channel_order=_own_channel_order(self._model),
         )
 
@@ -273,6 +275,13 @@ def _is_size_blind(draft: Draft) -> bool:
         # An adaptive pooling is exported as an ordinary one.
         return bool(draft.options["pool"] == "MAX" or draft.options.get("global_pooling"))
     return draft.type in _SIZE_BLIND
+
+
+def _tokenizer(model: Path) -> dict[str, Path]:
+    """Repositories on the hub keep it beside the model, or beside a folder named onnx."""
+    folders = model.parents[: 1 + (model.parent.name == "onnx")]
+    found = (path for each in folders if (path := each / "tokenizer.json").is_file())
+    return {path.name: path for path in itertools.islice(found, 1)}
 
 
 def _class_names(model: Any, counts: Sequence[int]) -> tuple[str, ...]:

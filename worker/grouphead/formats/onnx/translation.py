@@ -14,8 +14,10 @@ from grouphead.formats.onnx import (
 )
 from grouphead.formats.onnx.files import Node, UnsupportedTypeError, array_of, needed, nodes_of
 from grouphead.formats.onnx.folding import fold
+from grouphead.formats.onnx.formulas import TooLargeError
 from grouphead.formats.onnx.initializers import Initializers
-from grouphead.formats.onnx.step import Net, Step, Translation
+from grouphead.formats.onnx.net import Net
+from grouphead.formats.onnx.step import Step, Translation
 from grouphead.formats.onnx.values import Blob, Weight
 from grouphead.formats.translation.drafts import Unavailable
 
@@ -30,6 +32,8 @@ EXPANDED = ("Attention", "MeanVarianceNormalization", "RotaryEmbedding")
 
 OPERATORS = frozenset((*TRANSLATIONS, *EXPANDED, "Constant", "If"))
 
+_VIEWS = ("Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+
 Workspace = dict[str, Any]
 
 
@@ -39,7 +43,7 @@ class Translator:
     def __init__(self, net: Net, initializers: Initializers) -> None:
         self.net, self._initializers = net, initializers
         self.unsupported: list[Node] = []
-        self.types: set[str] = set()
+        net.tables = initializers.tables
 
     def run(self, nodes: Sequence[Node], workspace: Workspace) -> None:
         for op in nodes:
@@ -47,7 +51,7 @@ class Translator:
                 results = self._results(op, workspace)
             except InputError as error:
                 results = [Unavailable(error)] * len(op.outputs)
-            except UnsupportedTypeError as error:
+            except (UnsupportedTypeError, TooLargeError) as error:
                 results = [Unavailable(op.error(str(error)))] * len(op.outputs)
             except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
                 fault = op.error(f"it does not fit its inputs and attributes ({error})")
@@ -64,6 +68,7 @@ class Translator:
             self._initializers.as_read_by(op, index, workspace[name]) if name else None
             for index, name in enumerate(op.inputs)
         ]
+        stored += self._initializers.lost_bias(op, stored)
         values = [x.array if isinstance(x, Weight) and x.is_doubtful else x for x in stored]
         # A doubtful weight may yet reach a layer that trains it.
         is_passed_on = op.type in _VIEWS and stored and stored[0] is not values[0]
@@ -75,7 +80,6 @@ class Translator:
         step = Step(op, values, self.net.drafts, net=self.net, stored=stored)
         for index in filter(step.has, range(len(values))):
             step.value(index)
-        self.types.add(op.type)
         if op.type == "If":
             return self._branch(step, workspace)
         if op.type in EXPANDED:
@@ -130,6 +134,3 @@ class Translator:
         opset = max(each.version for each in body.opset_import)
         self.run(needed(nodes_of(body.node, opset, op.origin), outputs), inner)
         return [inner.get(name) for name in outputs]
-
-
-_VIEWS = ("Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
