@@ -26,6 +26,10 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     """The run's processes share a cache of their own, and leave the user's alone."""
+    # Services list their folders there for each other.
+    state = tempfile.TemporaryDirectory(prefix="grouphead-state-", ignore_cleanup_errors=True)
+    config.add_cleanup(state.cleanup)
+    os.environ["XDG_STATE_HOME"] = state.name
     if not hasattr(config, "workerinput"):
         folder = tempfile.TemporaryDirectory(prefix="grouphead-cache-", ignore_cleanup_errors=True)
         config.add_cleanup(folder.cleanup)

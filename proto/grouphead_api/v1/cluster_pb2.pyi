@@ -162,8 +162,11 @@ class AttemptReport(_message.Message):
     PROCESSES_FIELD_NUMBER: _builtins.int
     DONE_FIELD_NUMBER: _builtins.int
     NOTICES_FIELD_NUMBER: _builtins.int
+    INSTALLING_FIELD_NUMBER: _builtins.int
     done: _builtins.bool
     """The workers are gone, and the coordinator has their files."""
+    installing: _builtins.bool
+    """The job's packages are being installed. The agent limits that, and no start-up deadline runs."""
     @_builtins.property
     def attempt(self) -> Global___AttemptId: ...
     @_builtins.property
@@ -177,10 +180,11 @@ class AttemptReport(_message.Message):
         processes: _abc.Iterable[Global___Process] | None = ...,
         done: _builtins.bool = ...,
         notices: _abc.Iterable[_builtins.str] | None = ...,
+        installing: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "done", b"done", "notices", b"notices", "processes", b"processes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "done", b"done", "installing", b"installing", "notices", b"notices", "processes", b"processes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -226,20 +230,24 @@ class ProcessExit(_message.Message):
     DESCRIPTION_FIELD_NUMBER: _builtins.int
     LOG_TAIL_FIELD_NUMBER: _builtins.int
     OUT_OF_MEMORY_FIELD_NUMBER: _builtins.int
+    BAD_INPUT_FIELD_NUMBER: _builtins.int
     description: _builtins.str
     """Such as "was killed by SIGSEGV"."""
     log_tail: _builtins.str
     out_of_memory: _builtins.bool
+    bad_input: _builtins.bool
+    """The job asked for what cannot be had, so a restart would not help."""
     def __init__(
         self,
         *,
         description: _builtins.str = ...,
         log_tail: _builtins.str = ...,
         out_of_memory: _builtins.bool = ...,
+        bad_input: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "log_tail", b"log_tail", "out_of_memory", b"out_of_memory"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bad_input", b"bad_input", "description", b"description", "log_tail", b"log_tail", "out_of_memory", b"out_of_memory"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -329,12 +337,21 @@ class ClaimWorkersResponse(_message.Message):
     CHECKPOINTS_FIELD_NUMBER: _builtins.int
     CONTINUED_FIELD_NUMBER: _builtins.int
     CHECKPOINTS_KEPT_FIELD_NUMBER: _builtins.int
+    SPEC_FIELD_NUMBER: _builtins.int
+    WORKING_FOLDER_FIELD_NUMBER: _builtins.int
+    OWNER_FIELD_NUMBER: _builtins.int
     threads: _builtins.int
     """Compute threads for each worker, if the job says."""
     local_folder: _builtins.str
     """If set, the workers write here, and no file is moved."""
     checkpoints_kept: _builtins.int
     """Older checkpoints than so many need not be sent."""
+    spec: _builtins.str
+    """These say what the workers' sandbox and environment must hold. The first two are as a worker
+    gets them in its assignment.
+    """
+    working_folder: _builtins.str
+    owner: _builtins.str
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerLaunch]: ...
     @_builtins.property
@@ -367,10 +384,13 @@ class ClaimWorkersResponse(_message.Message):
         checkpoints: _abc.Iterable[_jobs_pb2.File] | None = ...,
         continued: _abc.Iterable[_builtins.str] | None = ...,
         checkpoints_kept: _builtins.int = ...,
+        spec: _builtins.str = ...,
+        working_folder: _builtins.str = ...,
+        owner: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_threads", b"_threads", "threads", b"threads"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_threads", b"_threads", "checkpoints", b"checkpoints", "checkpoints_kept", b"checkpoints_kept", "continued", b"continued", "host_sizes", b"host_sizes", "inputs", b"inputs", "local_folder", b"local_folder", "peer_addresses", b"peer_addresses", "threads", b"threads", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_threads", b"_threads", "checkpoints", b"checkpoints", "checkpoints_kept", b"checkpoints_kept", "continued", b"continued", "host_sizes", b"host_sizes", "inputs", b"inputs", "local_folder", b"local_folder", "owner", b"owner", "peer_addresses", b"peer_addresses", "spec", b"spec", "threads", b"threads", "workers", b"workers", "working_folder", b"working_folder"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__threads: _TypeAlias = _typing.Literal["threads"]  # noqa: Y015
     _WhichOneofArgType__threads: _TypeAlias = _typing.Literal["_threads", b"_threads"]  # noqa: Y015

@@ -6,8 +6,13 @@ It is a new interpreter that imports MODULE and nothing else, so it has no threa
 none of a user's code. For each request on the socket DESCRIPTOR it forks a keeper, which prints its
 own id and forks the worker. That calls `MODULE.run()`. The keeper prints a full stop as it ends.
 Without this process, or wherever it fails, the agent starts keepers in the ordinary way.
+
+    python -m grouphead_service.agent.fork_server DESCRIPTOR --as ACCOUNT
+
+A sandbox holds this second kind, which imports nothing, and runs the command in each request.
 """
 
+import errno
 import fcntl
 import gc
 import importlib
@@ -17,7 +22,7 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 from grouphead_service.agent import keeper
@@ -32,7 +37,7 @@ _SETTINGS = {
     "GRPC_ENABLE_FORK_SUPPORT": "0",
 }
 _READ_AT_START = ("PYTHON", "LD_")
-_LONGEST_REQUEST = 1 << 17
+_LONGEST_REQUEST = 1 << 18
 _MOST_DESCRIPTORS = 8
 _SECONDS_TO_END = 1.0
 
@@ -51,12 +56,29 @@ class ForkServer:
         if _read_at_start(environment) != self._fixed:
             return False
         with suppress(OSError):
-            request = json.dumps([dict(environment), os.getcwd(), leftovers, list(descriptors)])  # noqa: PTH109
-            if len(request) <= _LONGEST_REQUEST:
-                socket.send_fds(self._connection, [request.encode()], list(descriptors.values()))
-                self.is_used = True
-                return True
+            send(self._connection, environment, os.getcwd(), leftovers, descriptors)  # noqa: PTH109
+            self.is_used = True
+            return True
         return False
+
+
+def send(
+    connection: socket.socket,
+    environment: Mapping[str, str],
+    folder: str,
+    leftovers: str,
+    descriptors: Mapping[int, int],
+    command: Sequence[str] = (),
+) -> None:
+    request = json.dumps([dict(environment), folder, leftovers, list(descriptors), command])
+    if len(request) > _LONGEST_REQUEST:
+        raise OSError(errno.E2BIG, "its environment is too large")
+    socket.send_fds(connection, [request.encode()], list(descriptors.values()))
+
+
+def sandboxed_command(descriptor: int, account: str) -> list[str]:
+    """This server sends one byte when it is ready."""
+    return [sys.executable, "-P", "-m", __name__, str(descriptor), "--as", account]
 
 
 @contextmanager
@@ -121,7 +143,7 @@ def _serve(connection: socket.socket) -> None:
 
 
 def _fork_worker(request: bytes, received: list[int]) -> None:
-    environment, folder, leftovers, numbers = json.loads(request)
+    environment, folder, leftovers, numbers, command = json.loads(request)
     os.setsid()
     os.chdir(folder)
     os.environ.clear()
@@ -137,6 +159,8 @@ def _fork_worker(request: bytes, received: list[int]) -> None:
     keeper.die_with_parent()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     _renumber({0: os.open(os.devnull, os.O_RDONLY), 1: os.dup(2)})
+    if command:
+        os.execve(command[0], command, keeper.unpacked(environment))
 
 
 def _renumber(descriptors: Mapping[int, int]) -> None:
@@ -150,7 +174,22 @@ def _renumber(descriptors: Mapping[int, int]) -> None:
         os.close(old)
 
 
-def _main(descriptor: str, name: str) -> None:
+def _serve_sandbox(descriptor: int, account: str) -> None:
+    # One that led to a folder outside would be a way round every mount.
+    os.closerange(3, descriptor)
+    os.closerange(descriptor + 1, os.sysconf("SC_OPEN_MAX"))
+    if identity := keeper.as_account(account):
+        os.setgroups(identity["extra_groups"])
+        os.setgid(identity["group"])
+        os.setuid(identity["user"])
+    connection = socket.socket(fileno=descriptor)
+    connection.send(b".")
+    _serve(connection)
+
+
+def _main(descriptor: str, name: str, account: str = "") -> None:
+    if name == "--as":
+        _serve_sandbox(int(descriptor), account)
     # Imports make little garbage, and a collector that never visits them leaves their pages shared.
     gc.disable()
     module = importlib.import_module(name)

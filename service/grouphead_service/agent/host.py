@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import psutil
 
@@ -21,6 +22,9 @@ from grouphead.host.environment import LOOPBACK
 from grouphead_api.v1.cluster_pb2 import DeviceUse
 from grouphead_service.agent import keeper
 from grouphead_service.agent.fork_server import ForkServer
+
+if TYPE_CHECKING:
+    from grouphead_service.agent.isolation.sandbox import Sandboxes
 
 _PROBE = "import grouphead.process, grpc, os, sys; os.stat(sys.argv[1])"
 
@@ -41,6 +45,7 @@ class AgentSettings:
     patience: float = math.inf
     fork_server: ForkServer | None = None
     measure: Callable[[Mapping[int, int]], Sequence[DeviceUse]] | None = None
+    sandboxes: "Sandboxes | None" = None
 
 
 def host_name() -> str:

@@ -7,20 +7,25 @@ process's id. When its stdin closes, whether by the agent's will or by its death
 process. Once that has ended for any reason, it ends all its descendants, removes the files that
 match LEFTOVERS (if not empty), and prints the return code. No code within the agent could do this
 after the agent's SIGKILL.
+
+A job's own variables come packed into one, since a keeper may have more rights than its worker.
 """
 
 import ctypes
 import glob
+import json
 import os
 import pwd
 import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+VARIABLES = "GROUPHEAD_WORKER_VARIABLES"
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -52,10 +57,17 @@ def _keep(leftovers: str, account: str, command: Sequence[str]) -> None:
         stdin=subprocess.DEVNULL,
         stdout=sys.stderr,
         close_fds=False,
+        env=unpacked(os.environ),
         preexec_fn=die_with_parent,
         **as_account(account),
     )
     worker.returncode = watch(worker.pid, leftovers)
+
+
+def unpacked(environment: Mapping[str, str]) -> dict[str, str]:
+    rest = dict(environment)
+    own: dict[str, str] = json.loads(rest.pop(VARIABLES, "{}"))
+    return rest | own
 
 
 def adopt_orphans() -> None:

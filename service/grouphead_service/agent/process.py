@@ -1,23 +1,28 @@
 """One worker's process, which the agent holds through a keeper, and how it ended."""
 
 import asyncio
+import json
 import os
 import signal
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from grouphead.errors import SMALLER_SHARDS
 from grouphead.host.limits import count_oom_kills, memory_limit
-from grouphead_service.agent import keeper
+from grouphead_service.agent import fork_server, keeper
 from grouphead_service.agent.fork_server import ForkServer
 from grouphead_service.tasks import race
 
+if TYPE_CHECKING:
+    from grouphead_service.agent.isolation.sandbox import Sandbox
+
 _KEEPER_SECONDS = 30.0
+_FULL_SOCKET_SECONDS = 0.01
 _TAIL_BYTES = 16 << 10
 _TAIL_LINES = 40
 _SIGKILLED = "was killed by SIGKILL; if nobody sent that, the host may have run out of memory"
@@ -31,7 +36,8 @@ _DYING_SECONDS = 20.0
 class ProcessSpec:
     """`descriptors` are inherited. `leftovers` matches the files to remove once it has ended.
 
-    A `fork_server` has loaded what `command` would run.
+    A `fork_server` has loaded what `command` would run. `variables` are the job's own, which its
+    keeper must not be subject to.
     """
 
     command: Sequence[str]
@@ -41,6 +47,13 @@ class ProcessSpec:
     leftovers: str = ""
     account: str = ""
     fork_server: ForkServer | None = None
+    sandbox: "Sandbox | None" = None
+    variables: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def keepers_environment(self) -> Mapping[str, str]:
+        packed = {keeper.VARIABLES: json.dumps(dict(self.variables))} if self.variables else {}
+        return {**self.environment, **packed}
 
 
 @dataclass(frozen=True)
@@ -48,6 +61,7 @@ class Exit:
     description: str
     log_tail: str = ""
     out_of_memory: bool = False
+    bad_input: bool = False
 
 
 @dataclass
@@ -60,10 +74,13 @@ class _ForkedKeeper:
     returncode: int | None = None
 
     async def read_pid(self) -> None:
-        self.pid = int(await self.stdout.readline() or 0)
+        self.pid = await _read_number(self.stdout) or 0
 
     async def wait(self) -> int:
-        self.returncode = 0 if (await self.stdout.read()).endswith(b".") else 1
+        last = b""
+        while more := await self.stdout.read(1024):
+            last = more
+        self.returncode = 0 if last.endswith(b".") else 1
         return self.returncode
 
 
@@ -88,6 +105,8 @@ async def _run(spec: ProcessSpec, started: Callable[[int], object], kill: asynci
             forked = await _fork_keeper(spec, log.fileno(), kill, stack)
             if forked is None and kill.is_set():
                 return Exit("was not started")
+            if forked is None and spec.sandbox is not None:
+                return Exit("could not be started, since its sandbox has ended")
             process = forked or await _start_keeper(spec, log.fileno())
         except OSError as error:
             return Exit(f"could not be started: {error}")
@@ -107,31 +126,42 @@ async def _await_keeper(
     order = asyncio.create_task(kill.wait())
     order.add_done_callback(lambda _: lifeline.close())
     try:
-        if pid := await process.stdout.readline():
-            started(int(pid))
-        code = await process.stdout.readline()
+        pid = await _read_number(process.stdout)
+        if pid and spec.sandbox is not None:
+            pid = await asyncio.to_thread(spec.sandbox.host_pid, pid)
+        if pid:
+            started(pid)
+        code = await _read_number(process.stdout)
     finally:
         order.cancel()
         # A worker that is stuck in a driver cannot be killed, and its keeper waits for it.
         with suppress(TimeoutError):
             await asyncio.wait_for(process.wait(), _KEEPER_SECONDS)
-        if process.returncode != 0:
+        # An id from within a sandbox means another process here. What is left ends with that.
+        if process.returncode != 0 and spec.sandbox is None:
             _do_keepers_work(process.pid, spec.leftovers)
-    return describe_exit(int(code)) if code else "lost its keeper process"
+    return "lost its keeper process" if code is None else describe_exit(code)
+
+
+async def _read_number(stream: asyncio.StreamReader) -> int | None:
+    """A job can reach its keeper's pipe, and so anything may come."""
+    with suppress(ValueError):
+        return int(await stream.readline())
+    return None
 
 
 async def _fork_keeper(
     spec: ProcessSpec, log: int, kill: asyncio.Event, stack: ExitStack
 ) -> _ForkedKeeper | None:
     """A keeper that is forked after we have given up finds its stdin closed, and so ends."""
-    if spec.fork_server is None:
+    if spec.sandbox is None and (spec.fork_server is None or spec.variables):
         return None
     with ExitStack() as theirs:
         their_stdin, stdin = _pipe(theirs, stack)
         stdout, their_stdout = _pipe(stack, theirs)
         descriptors = {0: their_stdin.fileno(), 1: their_stdout.fileno(), 2: log}
         descriptors |= {each: each for each in spec.descriptors}
-        if not spec.fork_server.request(spec.environment, spec.leftovers, descriptors):
+        if not await _request_keeper(spec, descriptors, kill):
             return None
     forked = _ForkedKeeper(stdin, asyncio.StreamReader())
     transport, _ = await asyncio.get_running_loop().connect_read_pipe(
@@ -140,6 +170,21 @@ async def _fork_keeper(
     stack.callback(transport.close)
     await race(forked.read_pid(), kill.wait())
     return forked if forked.pid else None
+
+
+async def _request_keeper(
+    spec: ProcessSpec, descriptors: Mapping[int, int], kill: asyncio.Event
+) -> bool:
+    if spec.sandbox is None:
+        assert spec.fork_server is not None
+        return spec.fork_server.request(spec.environment, spec.leftovers, descriptors)
+    environment, connection = spec.keepers_environment, spec.sandbox.connection
+    while not kill.is_set():
+        with suppress(BlockingIOError):
+            fork_server.send(connection, environment, ".", "", descriptors, spec.command)
+            return True
+        await asyncio.sleep(_FULL_SOCKET_SECONDS)
+    return False
 
 
 def _pipe(reader: ExitStack, writer: ExitStack) -> tuple[BinaryIO, BinaryIO]:
@@ -157,7 +202,7 @@ async def _start_keeper(spec: ProcessSpec, log: int) -> asyncio.subprocess.Proce
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         stderr=log,
-        env=spec.environment,
+        env=spec.keepers_environment,
         pass_fds=spec.descriptors,
         # Out of the terminal's reach: Ctrl-C is for `run`, which first asks for a checkpoint.
         start_new_session=True,

@@ -5,24 +5,33 @@ import os
 import socket
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from grouphead.errors import GroupheadError, InputError
 from grouphead.host.environment import LOOPBACK, worker_environment
 from grouphead.runs.takeover import PendingStart
+from grouphead.spec.environment import Environment
+from grouphead.spec.job import JobSpec
+from grouphead.spec.units import format_size
 from grouphead_api import connection
 from grouphead_api.v1 import cluster_pb2 as cluster
 from grouphead_service import transfer
 from grouphead_service.addresses import Address
 from grouphead_service.agent.attempt_client import AttemptClient
 from grouphead_service.agent.host import AgentSettings, account_environment, interface_towards
+from grouphead_service.agent.isolation.memory import MemoryLimit
 from grouphead_service.agent.pmi import MpiWorld, PmiServer
 from grouphead_service.agent.process import Exit, ProcessSpec, run_process
 from grouphead_service.errors import StaleAttemptError
 from grouphead_service.tasks import in_background, race, task_group
+
+if TYPE_CHECKING:
+    from grouphead_service.agent.attempt_folder import AttemptFolder
+    from grouphead_service.agent.isolation.sandbox import Sandbox
 
 # -P keeps the working folder off sys.path, where a user's `random.py` would shadow the library's.
 # -u puts a layer's prints in the log even if the process is then killed.
@@ -47,6 +56,9 @@ class Supervisor:
         self._endpoint = endpoint
         self._host = host
         self._changed = changed
+        self._environment = Environment()
+        self._memory: MemoryLimit | None = None
+        self._snapshot_prefix: str | None = None
 
     def give_up(self) -> None:
         """Frees the devices of a host that has long had no coordinator. The files still wait."""
@@ -58,6 +70,8 @@ class Supervisor:
         """Even if it is cancelled, it returns only once the workers are gone."""
         try:
             claim = await self._client.claim()
+            if claim.spec:
+                self._take_in(await asyncio.to_thread(JobSpec.from_wire, claim.spec))
             if claim.local_folder:
                 await self._run_in_place(claim)
             else:
@@ -69,6 +83,12 @@ class Supervisor:
         self.report.done = True
         self._changed()
 
+    def _take_in(self, job: JobSpec) -> None:
+        self._environment = job.environment or self._environment
+        self._snapshot_prefix = job.solver.snapshot_prefix
+        if job.resources.host_memory is not None:
+            self._memory = MemoryLimit(job.resources.host_memory)
+
     async def _run_in_place(self, claim: cluster.ClaimWorkersResponse) -> None:
         if self._host.work_folder is not None:
             raise InputError("it writes only within its own folder")
@@ -76,7 +96,7 @@ class Supervisor:
             connection.WORKER_OUTPUT_VARIABLE: claim.local_folder,
             connection.WORKER_KEPT_VARIABLE: str(claim.checkpoints_kept),
         }
-        await self._run_workers(claim, PendingStart(Path(claim.local_folder)).logs, variables, None)
+        await self._run_workers(claim, PendingStart(Path(claim.local_folder)).logs, variables)
 
     async def _run_in_attempt_folder(self, claim: cluster.ClaimWorkersResponse) -> None:
         # `run` starts sooner without these.
@@ -101,39 +121,96 @@ class Supervisor:
             async with task_group() as tasks:
                 tasks.create_task(sender.run(workers_gone))
                 logs = folder.path / transfer.LOGS
-                await self._run_workers(claim, logs, variables, folder.path.name)
+                async with AsyncExitStack() as stack:
+                    sandbox = await self._enter_sandbox(stack, claim, folder)
+                    await self._run_workers(claim, logs, variables, folder.path.name, sandbox)
                 workers_gone.set()
         finally:
             await asyncio.to_thread(folder.remove)
+
+    async def _enter_sandbox(
+        self, stack: AsyncExitStack, claim: cluster.ClaimWorkersResponse, folder: "AttemptFolder"
+    ) -> "Sandbox | None":
+        from grouphead_service.agent.isolation.sandbox import Request
+
+        if self._host.sandboxes is None:
+            return None
+        request = Request(
+            folder.path,
+            [folder.inputs, folder.output, *([folder.ca_file] if self._endpoint.ca_file else [])],
+            claim.owner,
+            claim.working_folder,
+            self._snapshot_prefix,
+            has_gpus=any(self._host.devices[each.slot].uuid for each in claim.workers),
+        )
+        running = self._host.sandboxes.running(request, self.kill, self._notice)
+        return await stack.enter_async_context(running)
 
     async def _run_workers(
         self,
         claim: cluster.ClaimWorkersResponse,
         log_folder: Path,
         variables: dict[str, str],
-        world_name: str | None,
+        world_name: str | None = None,
+        sandbox: "Sandbox | None" = None,
     ) -> None:
         devices, interface = self._host.devices, await self._interface(claim)
         world = MpiWorld(claim.host_sizes, interface or LOOPBACK)
         world = replace(world, name=world_name or world.name)
-        async with task_group() as tasks:
-            for worker in claim.workers:
-                environment = worker_environment(
-                    os.environ, devices, worker.slot, claim.threads or None, interface
-                )
-                environment |= variables
-                environment[connection.ADDRESS_VARIABLE] = self._endpoint.address
-                environment[connection.WORKER_TOKEN_VARIABLE] = worker.token
-                log = log_folder / Path(transfer.log_path(worker.rank)).name
-                spec = ProcessSpec(
+        specs = []
+        for worker in claim.workers:
+            environment = worker_environment(
+                os.environ, devices, worker.slot, claim.threads or None, interface
+            )
+            environment |= {**variables, **(sandbox.variables if sandbox else {})}
+            environment[connection.ADDRESS_VARIABLE] = self._endpoint.address
+            specs.append(
+                ProcessSpec(
                     _COMMAND,
                     environment,
-                    log,
+                    log_folder / Path(transfer.log_path(worker.rank)).name,
                     account=self._host.account,
                     fork_server=self._host.fork_server,
+                    sandbox=sandbox,
+                    variables=self._environment.variables,
                 )
-                uses_mpi = world.size > 1 and devices[worker.slot].uuid is None
-                tasks.create_task(self._supervise(worker, spec, world if uses_mpi else None))
+            )
+        async with AsyncExitStack() as stack:
+            if self._memory is not None:
+                await stack.enter_async_context(in_background(self._memory.enforce(sandbox)))
+            paths = await self._install(specs[0], claim.owner, stack)
+            if isinstance(paths, Exit):
+                for worker in claim.workers:
+                    self._note_exit(self._listed(worker), paths)
+                return
+            async with task_group() as tasks:
+                for worker, spec in zip(claim.workers, specs, strict=True):
+                    token = {connection.WORKER_TOKEN_VARIABLE: worker.token}
+                    own = replace(
+                        spec,
+                        environment={**spec.environment, **token},
+                        variables={**spec.variables, **paths},
+                    )
+                    uses_mpi = world.size > 1 and devices[worker.slot].uuid is None
+                    tasks.create_task(self._supervise(worker, own, world if uses_mpi else None))
+
+    async def _install(
+        self, spec: ProcessSpec, owner: str, stack: AsyncExitStack
+    ) -> dict[str, str] | Exit:
+        """Gives the variables that lead to the job's packages, which last as long as `stack`."""
+        if not self._environment.packages:
+            return {}
+        from grouphead_service.agent.isolation.installing import install
+
+        self.report.installing = True
+        self._changed()
+        try:
+            owner = owner if self._host.work_folder else ""
+            packages = self._environment.packages
+            return await install(packages, owner, spec, self._watch, self.kill, stack)
+        finally:
+            self.report.installing = False
+            self._changed()
 
     async def _interface(self, claim: cluster.ClaimWorkersResponse) -> str | None:
         if len(claim.host_sizes) == 1:
@@ -144,9 +221,10 @@ class Supervisor:
     async def _supervise(
         self, worker: cluster.WorkerLaunch, spec: ProcessSpec, world: MpiWorld | None
     ) -> None:
-        process = self.report.processes.add(rank=worker.rank, slot=worker.slot)
+        process = self._listed(worker)
 
         def started(pid: int) -> None:
+            self._watch(pid)
             process.pid = pid
             self._changed()
 
@@ -156,6 +234,23 @@ class Supervisor:
             how = await run_process(spec, started, self.kill)
         else:
             how = await self._run_in_world(worker.rank, spec, world, started)
+        self._note_exit(process, how)
+
+    def _listed(self, worker: cluster.WorkerLaunch) -> cluster.Process:
+        return self.report.processes.add(rank=worker.rank, slot=worker.slot)
+
+    def _watch(self, pid: int) -> None:
+        if self._memory is not None:
+            self._memory.add(pid)
+
+    def _note_exit(self, process: cluster.Process, how: Exit) -> None:
+        if self._memory is not None and (used := self._memory.excess) is not None:
+            description = (
+                f"was killed, since the job held {format_size(used)} of memory on "
+                f'"{self._host.name}" and resources.host_memory is '
+                f"{format_size(self._memory.limit)}; raise that, or use fewer loaders or workers"
+            )
+            how = Exit(description, how.log_tail, out_of_memory=True)
         process.exit.CopyFrom(cluster.ProcessExit(**vars(how)))
         self._changed()
 

@@ -96,6 +96,7 @@ def _use(message: cluster.DeviceUse) -> DeviceUse:
 
 def _after(job: Job, host: str, report: cluster.AttemptReport) -> Job:
     job = lifecycle.noticed(job, map(clipped, report.notices))
+    job = lifecycle.installing(job, host, report.installing)
     ranks = {worker.rank for worker in job.workers_on(host) if not worker.exited}
     for process in (each for each in report.processes if each.rank in ranks):
         if process.HasField("pid"):
@@ -103,6 +104,7 @@ def _after(job: Job, host: str, report: cluster.AttemptReport) -> Job:
         if process.HasField("exit"):
             how = process.exit
             kind = FailureKind.ERROR if how.out_of_memory else FailureKind.LOST
+            kind = FailureKind.INPUT if how.bad_input else kind
             failure = Failure(kind, clipped(f"the worker {how.description}"), clipped(how.log_tail))
             job = lifecycle.exited(job, process.rank, failure)
     return lifecycle.released(job, host) if report.done else job

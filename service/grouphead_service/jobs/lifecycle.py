@@ -43,6 +43,16 @@ def placed(job: Job, slots: Sequence[DeviceSlot], is_backfill: bool = False) -> 
     )
 
 
+def installing(job: Job, host: str, is_installing: bool) -> Job:
+    hosts = job.attempt.hosts_installing
+    if is_installing == (host in hosts):
+        return job
+    if not is_installing:
+        return _with_attempt(job, hosts_installing=tuple(each for each in hosts if each != host))
+    job = _with_attempt(job, hosts_installing=(*hosts, host))
+    return told(job, f"preparing its packages on {host}")
+
+
 def started(job: Job, rank: int, pid: int) -> Job:
     return _with_worker(job, rank, pid=pid)
 

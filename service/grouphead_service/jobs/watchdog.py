@@ -85,6 +85,8 @@ class JobWatchdog:
         ):
             self._timers[job.id].restart(self._clock.now(), job.phase is before.phase)
         elif job.phase is AttemptPhase.STARTING:
+            if before.attempt.hosts_installing and not job.attempt.hosts_installing:
+                self._timers[job.id].restart(self._clock.now(), after_a_step=False)
             # A worker's silence counts from its start, which may follow a long download.
             for worker in job.workers:
                 if worker.pid is not None and worker.rank not in self._timers[job.id].reports:
@@ -101,6 +103,9 @@ class JobWatchdog:
         """What follows for each job whose deadline has passed, or that has newly stalled."""
         now = self._clock.now()
         for job in running:
+            # The agent has a deadline of its own for that.
+            if job.phase is AttemptPhase.STARTING and job.attempt.hosts_installing:
+                continue
             timer, seconds = self._timers[job.id], time_allowed(job, self._deadlines)
             if now - timer.since >= seconds:
                 yield expired(job, seconds, timer.reports)

@@ -50,7 +50,11 @@ class AgentService(cluster_pb2_grpc.AgentServiceServicer):
         job = self._attempts.running_on(job.attempt_id, request.host)
         sizes = Counter(worker.slot.host for worker in job.workers)
         peers = (coordinator.hosts.get(host) for host in sizes if host != request.host)
+        spec, working_folder = coordinator.store.spec(job)
         response = cluster.ClaimWorkersResponse(
+            spec=spec,
+            working_folder=working_folder,
+            owner=job.owner,
             host_sizes=sizes.values(),
             peer_addresses=[peer.address for peer in peers if peer and peer.address],
             threads=job.terms.threads,

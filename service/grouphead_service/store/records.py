@@ -120,6 +120,7 @@ class Attempt:
     is_backfill: bool = False
     saved_time: float | None = None
     end_time: float | None = None
+    hosts_installing: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

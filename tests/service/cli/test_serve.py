@@ -50,7 +50,7 @@ def test_bad_input_exits_2(tmp_path, monkeypatch, capsys, flags, message):
 
 def test_an_agent_warns_of_dockers_small_shared_memory(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=64 << 20))
-    flags = dict.fromkeys(daemons.HOST_FLAGS) | {"cpu_workers": 2, "gpus": []}
+    flags = dict.fromkeys(daemons.HOST_FLAGS) | {"cpu_workers": 2, "gpus": [], "sandbox": "off"}
     output.notice.cache_clear()
     with daemons.open_host(SimpleNamespace(**flags), tmp_path, "--work", 1) as host:
         assert len(host.devices) == 2

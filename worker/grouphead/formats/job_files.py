@@ -8,15 +8,17 @@ from typing import TYPE_CHECKING, Any
 from grouphead.errors import InputError, Location
 from grouphead.formats.caffe.importing import job_document
 from grouphead.formats.caffe.solver_jobs import is_caffe_solver, load_caffe_solver, with_caffe_batch
-from grouphead.formats.data_paths import input_file, is_from_shell, resolve_data
+from grouphead.formats.data_paths import input_file, input_path, is_from_shell, resolve_data
 from grouphead.formats.job_text import (
     FORMAT_VERSION,
     is_resolved,
     parse_job_document,
     validate_settings,
+    with_packages_found,
 )
 from grouphead.formats.net_files import SearchPath, net_document, read_net
 from grouphead.formats.pretrained import as_pretrained
+from grouphead.spec.base import Origin
 from grouphead.spec.documents import Document
 from grouphead.spec.files import StrPath, expand_path, read_text
 from grouphead.spec.job import JobSpec
@@ -122,6 +124,7 @@ def _read_job(
 
         document = spell_out(document, start, search)
     job = validate_settings(document, _default_name(path))
+    job = with_packages_found(job, partial(_package_path, folder=search.folder))
     net, data = _read_net(document.at("net"), net_overrides, search), job.data
     if kept is not None:
         net, data = kept.in_net(net), kept.in_data(data, net)
@@ -132,6 +135,11 @@ def _read_job(
             "data": resolve_data(data, job.origin.at("data"), search),
         }
     )
+
+
+def _package_path(written: str, origin: Origin, folder: Path) -> str:
+    """It need not be here, since it is the workers' host that installs it."""
+    return str(input_path(written, origin, folder).absolute())
 
 
 def _without_rival(job: Document, override: Override) -> Document:

@@ -5,7 +5,7 @@ its `data.folder`, which a job that was read from a file never has.
 """
 
 import posixpath
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 from grouphead.errors import InputError
@@ -13,6 +13,7 @@ from grouphead.formats.yaml_layers import read_listed_net
 from grouphead.spec.base import Origin
 from grouphead.spec.data import PythonSource
 from grouphead.spec.documents import Document
+from grouphead.spec.environment import is_path
 from grouphead.spec.job import JobSpec
 from grouphead.spec.net import NetSpec, check_freeze
 from grouphead.spec.solver import STEPS_FOR_EPOCHS
@@ -36,6 +37,7 @@ def parse_job(text: str, folder: str, uploads: Collection[str]) -> JobSpec:
     document = parse_job_document(text.removeprefix("\ufeff"), "job.yaml")
     _require_listed_layers(document)
     job = validate_settings(document, "job")
+    job = with_packages_found(job, lambda path, origin: _absolute(path, folder, origin))
     own = () if is_resolved(document) or not folder else (posixpath.normpath(folder),)
 
     def modules(spec: NetSpec | PythonSource, origin: Origin) -> dict[str, Any]:
@@ -110,12 +112,35 @@ def validate_settings(document: Document, default_name: str) -> JobSpec:
         if value is not None or key not in JobSpec.model_fields
     }
     origin = document.origin
+    if isinstance(settings.get("environment"), dict):
+        settings["environment"] = _environment_as_typed(document.at("environment"))
     if isinstance(settings.get("solver"), dict):
         _require_one_unit(document.at("solver"))
     if "net" in settings:
         settings["net"] = NetSpec(layers=())
         origin = origin.with_parts(origin.parts | {"net": origin.at("net").with_parts({})})
     return validate(JobSpec, settings | {"origin": origin}, origin)
+
+
+def _environment_as_typed(environment: Document) -> dict[str, object]:
+    """A variable's value is text, even if YAML would take it for a number or a boolean."""
+    written = {key: value for key, value in environment.value.items() if value is not None}
+    if isinstance(variables := written.get("variables"), dict):
+        typed = environment.at("variables").with_text(*variables).value
+        written["variables"] = {name: "" if v is None else v for name, v in typed.items()}
+    return written
+
+
+def with_packages_found(job: JobSpec, find: Callable[[str, Origin], str]) -> JobSpec:
+    """`find` makes the path of a wheel or a folder absolute."""
+    if job.environment is None or not any(map(is_path, job.environment.packages)):
+        return job
+    packages = tuple(
+        find(each, job.origin.at("environment", "packages", index)) if is_path(each) else each
+        for index, each in enumerate(job.environment.packages)
+    )
+    environment = job.environment.model_copy(update={"packages": packages})
+    return job.model_copy(update={"environment": environment})
 
 
 def _require_listed_layers(job: Document) -> None:

@@ -148,11 +148,15 @@ def continue_texts(
 
 
 def check_machine(
-    kind: str, gpu_ids: Sequence[int] | None, seconds: float, train: "Train"
+    kind: str,
+    gpu_ids: Sequence[int] | None,
+    seconds: float,
+    train: "Train",
+    sandbox: tuple[bool, str],
 ) -> Iterator["CheckResult"]:
     from grouphead.diagnostics.doctor import checks
 
-    return checks.check_machine(kind, gpu_ids, seconds, train)
+    return checks.check_machine(kind, gpu_ids, seconds, train, sandbox)
 
 
 def draw_picture(model: Path, out: Path | None, phase: str, overrides: Sequence[str]) -> Path:

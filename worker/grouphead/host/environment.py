@@ -51,6 +51,10 @@ NCCL_ON_LOOPBACK = {
 }
 
 
+def without_secrets(inherited: Mapping[str, str]) -> dict[str, str]:
+    return {key: value for key, value in inherited.items() if not key.startswith(_WITHHELD)}
+
+
 def worker_environment(
     inherited: Mapping[str, str],
     devices: Sequence[HostDevice],
@@ -59,7 +63,7 @@ def worker_environment(
     interface: str | None = None,
 ) -> dict[str, str]:
     """For the worker on `devices[index]`, of all this host's. `interface` leads to its peers'."""
-    environment = {key: value for key, value in inherited.items() if not key.startswith(_WITHHELD)}
+    environment = without_secrets(inherited)
     # A layer's forked children never use gRPC, whose fork handlers would pause or crash ours.
     environment["GRPC_ENABLE_FORK_SUPPORT"] = "0"
     count = threads or inherited.get("OMP_NUM_THREADS") or max(1, cores() // len(devices))

@@ -8,9 +8,10 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 from grouphead.errors import InputError
 from grouphead.spec.base import Lower, Name, Placed, PositiveCount, Repeated, Seed, Spec
 from grouphead.spec.data import DataSpec
+from grouphead.spec.environment import Environment
 from grouphead.spec.net import LayerSpec, NetSpec, Phase
 from grouphead.spec.solver import SolverSpec, StateChange
-from grouphead.spec.units import parse_duration
+from grouphead.spec.units import parse_duration, parse_size
 from grouphead.spec.validation import validate
 
 Precision = Literal["float32", "tf32", "bfloat16"]
@@ -36,6 +37,15 @@ _Tags = Annotated[Repeated[Annotated[str, AfterValidator(_checked_tag)]], Field(
 _Duration = Annotated[float, BeforeValidator(parse_duration, json_schema_input_type=float | str)]
 
 
+def _memory_size(value: object) -> int:
+    if (size := parse_size(value)) < 1 << 20:
+        raise ValueError(f"{value} is only {size} bytes; give it a unit, as in 500M or 16G")
+    return size
+
+
+_MemorySize = Annotated[int, BeforeValidator(_memory_size, json_schema_input_type=int | str)]
+
+
 class Resources(Spec):
     """`min_workers` lets a job run on fewer workers where there are too few devices."""
 
@@ -44,6 +54,7 @@ class Resources(Spec):
     device: Lower[Literal["auto", "cpu", "cuda"]] = "auto"
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
     time_limit: _Duration | None = None
+    host_memory: _MemorySize | None = None
 
 
 class _LayerBatch(Spec):
@@ -73,6 +84,7 @@ class JobSpec(Placed):
     memory: Lower[Literal["normal", "low"]] = "normal"
     trace: Annotated[int, Field(ge=0, le=MAX_TRACED_STEPS)] = 0
     tags: _Tags | None = None
+    environment: Environment | None = None
 
     @property
     def num_shards(self) -> int:

@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AsyncExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from grouphead.host.devices import HostDevice
     from grouphead_service.agent.agent import Agent
     from grouphead_service.agent.host import AgentSettings
+    from grouphead_service.agent.isolation.sandbox import Sandboxes
 
 _LOG = logging.getLogger("grouphead_service")
 
@@ -39,7 +40,7 @@ _ALLOCATIONS_PER_COLLECTION = 3_000
 
 _LEAVE_SECONDS = 600.0
 
-HOST_FLAGS = ("name", "cpu_workers", "gpus", "share_gpus", "interface", "run_as")
+HOST_FLAGS = ("name", "cpu_workers", "gpus", "share_gpus", "interface", "run_as", "hide")
 
 
 def add_serve_arguments(parser: ArgumentParser) -> None:
@@ -117,6 +118,7 @@ async def _serve(arguments: Namespace) -> None:
     from grouphead_service import addresses
     from grouphead_service.addresses import Address
     from grouphead_service.agent.agent import Agent
+    from grouphead_service.agent.isolation import private_paths
     from grouphead_service.coordinator import state_folder
     from grouphead_service.rpc.server import Server
     from grouphead_service.status import Role
@@ -134,7 +136,10 @@ async def _serve(arguments: Namespace) -> None:
     folder = expand_path(arguments.state or _default_folder("coordinator")).absolute()
     async with AsyncExitStack() as stack:
         coordinator = stack.enter_context(state_folder.open_coordinator(folder, settings))
-        opening = open_host(arguments, folder / "work", "--state", math.inf)
+        secret = [folder, *filter(None, [arguments.tls_key])]
+        stack.enter_context(private_paths.announced(secret))
+        trusted = [*filter(None, [arguments.tls_cert])]
+        opening = open_host(arguments, folder / "work", "--state", math.inf, secret, trusted)
         host = None if arguments.no_agent else stack.enter_context(opening)
         server, agent = Server(coordinator), None
         address = server.listen(address, credentials)
@@ -226,13 +231,20 @@ def execute_agent(arguments: Namespace) -> ExitCode:
     from grouphead_service.addresses import find_endpoint, find_token
     from grouphead_service.agent.agent import Agent
     from grouphead_service.agent.host import host_name
+    from grouphead_service.agent.isolation import private_paths
 
     endpoint = find_endpoint(arguments.address, arguments.tls_ca, arguments.insecure)
     token = find_token(arguments.token, arguments.token_file)
     name = limits.checked_name(arguments.name or host_name(), "a host's name")
     folder = expand_path(arguments.work or _default_folder(f"agent-{name}")).absolute()
     _show_service_log()
-    with open_host(arguments, folder, "--work", arguments.patience) as host:
+    token_files = arguments.token_file, os.environ.get("GROUPHEAD_TOKEN_FILE")
+    secret = [folder, *(expand_path(each) for each in token_files if each)]
+    trusted = [*filter(None, [endpoint.ca_file])]
+    with (
+        private_paths.announced(secret),
+        open_host(arguments, folder, "--work", arguments.patience, secret, trusted) as host,
+    ):
 
         async def run() -> None:
             agent = Agent(endpoint, token, host)
@@ -260,18 +272,37 @@ def _add_host_arguments(parser: ArgumentParser) -> None:
     )
     add("--interface", metavar="NAME", help="the network interface for MPI and NCCL between hosts")
     add("--run-as", metavar="ACCOUNT", help="run workers as this account; needs root")
+    add(
+        "--sandbox",
+        choices=("auto", "on", "off"),
+        default="auto",
+        help="wall jobs off with bubblewrap; auto does where it can (default: %(default)s)",
+    )
+    add(
+        "--hide",
+        action="append",
+        type=Path,
+        metavar="PATH",
+        help="a further file or folder that sandboxed jobs must not see",
+    )
 
 
 def _default_folder(name: str) -> Path:
-    home = os.environ.get("XDG_STATE_HOME") or Path("~/.local/state").expanduser()
-    return Path(home, "grouphead", name)
+    from grouphead_service.agent.isolation.private_paths import state_home
+
+    return state_home() / name
 
 
 @contextmanager
 def open_host(
-    arguments: Namespace, folder: Path, flag: str, patience: float
+    arguments: Namespace,
+    folder: Path,
+    flag: str,
+    patience: float,
+    secret: Sequence[Path] = (),
+    trusted: Sequence[Path] = (),
 ) -> Iterator["AgentSettings"]:
-    """`flag` is the one that names `folder`."""
+    """`flag` is the one that names `folder`. The last two are as for `Sandboxes`."""
     from grouphead.host.environment import SHARED_MEMORY, check_shared_memory
     from grouphead_service.agent import attempt_folder, device_use, gpu_usage, host
     from grouphead_service.disk import locked_folder
@@ -300,7 +331,32 @@ def open_host(
             arguments.run_as or "",
             patience,
             measure=measure,
+            sandboxes=_sandboxes(arguments, folder, secret, trusted),
         )
+
+
+def _sandboxes(
+    arguments: Namespace, folder: Path, secret: Sequence[Path], trusted: Sequence[Path]
+) -> "Sandboxes | None":
+    from grouphead.spec.files import expand_path
+    from grouphead_service.agent.isolation import mounts, sandbox
+
+    hidden = [expand_path(each).absolute() for each in arguments.hide or ()]
+    for path in hidden:
+        if not os.path.lexists(path):
+            raise InputError(f'--hide: "{path}" does not exist; correct it')
+    problem = "--sandbox is off"
+    if arguments.sandbox != "off":
+        mounts.stop_importing_from_current_folder()
+        sandboxes = sandbox.Sandboxes(folder, arguments.run_as or "", [*secret, *hidden], trusted)
+        if not (problem := sandboxes.problem() or ""):
+            _LOG.info("%s", sandbox.what_is_closed(sandboxes.account))
+            return sandboxes
+    if arguments.sandbox == "on" or hidden:
+        flag = "--hide" if hidden else "--sandbox on"
+        raise InputError(f"{flag} needs a sandbox, but {problem}")
+    _LOG.warning("%s", sandbox.what_is_open(problem, arguments.run_as or ""))
+    return None
 
 
 def _show_service_log() -> None:

@@ -269,6 +269,18 @@ def add_doctor_arguments(parser: ArgumentParser) -> None:
     add("--json", action="store_true", help="print the outcome as one JSON value")
 
 
+def _check_sandbox() -> tuple[bool, str]:
+    """Whether a cluster's jobs would have one here, and what follows from that."""
+    import tempfile
+
+    from grouphead_service.agent.isolation import sandbox
+
+    with tempfile.TemporaryDirectory(prefix="grouphead-doctor-") as folder:
+        problem = sandbox.Sandboxes(Path(folder)).problem()
+    found = sandbox.what_is_open(problem) if problem else sandbox.what_is_closed()
+    return problem is None, f"in a cluster, {found}"
+
+
 def execute_doctor(arguments: Namespace) -> ExitCode:
     from grouphead_service.cli.local_runs import train_quietly
 
@@ -276,7 +288,8 @@ def execute_doctor(arguments: Namespace) -> ExitCode:
         raise InputError("--gpus chooses GPUs to check, and --device cpu leaves them out; give one")
     kind = "cuda" if arguments.gpus else arguments.device or "auto"
     rows = []
-    for row in front.check_machine(kind, arguments.gpus, arguments.timeout, train_quietly):
+    sandbox = _check_sandbox()
+    for row in front.check_machine(kind, arguments.gpus, arguments.timeout, train_quietly, sandbox):
         rows.append(row)
         if not arguments.json:
             status = row.status.upper() if row.status in ("warning", "failed") else row.status

@@ -31,13 +31,19 @@ class CheckResult:
 
 
 def check_machine(
-    kind: str, gpu_ids: Sequence[int] | None, seconds: float, train: Train
+    kind: str,
+    gpu_ids: Sequence[int] | None,
+    seconds: float,
+    train: Train,
+    sandbox: tuple[bool, str],
 ) -> Iterator[CheckResult]:
     """`kind` is "auto" for all devices, "cpu" or "cuda". Each kind's workers have `seconds`."""
     driver, gpus = (None, []) if kind == "cpu" else check_driver(required=kind == "cuda")
     if gpus and gpu_ids is not None:
         gpus = [gpu_with_id(gpus, each) for each in gpu_ids]
     yield CheckResult("shared memory", "host", *check_shared_memory(SHARED_MEMORY, len(gpus)))
+    # It only warns, since `run` needs none.
+    yield CheckResult("sandbox", "host", "passed" if sandbox[0] else "warning", sandbox[1])
     if kind != "cuda":
         yield from _try_out([CPU, CPU], seconds, train)
     if driver:

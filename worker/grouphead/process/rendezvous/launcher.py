@@ -100,6 +100,7 @@ class LauncherRendezvous:
             if isinstance(self._binding, GroupheadError):
                 raise self._binding
             job = self._options.load_job(size)
+            _check_left_to_launcher(job, self._console.notice)
             self._device = self._binding.device_for(job, self._console.notice)
         own = RankDevice(socket.gethostname(), self._device.name, self._device.uuid, os.getpid())
         ranks = [RankDevice(*each) for each in self._group.gather(astuple(own))]
@@ -287,6 +288,17 @@ class LauncherRendezvous:
         except OSError as error:
             return not isinstance(error, FileExistsError)
         return True
+
+
+def _check_left_to_launcher(job: JobSpec, notice: Callable[[str], None]) -> None:
+    if job.environment and (job.environment.variables or job.environment.packages):
+        raise InputError(
+            "a launcher has started this rank already, so it cannot be given an environment; set "
+            "that up before the launcher runs, and add --set environment=null",
+            job.origin.locate("environment"),
+        )
+    if job.resources.host_memory is not None:
+        notice("under a launcher, resources.host_memory has no effect; use Slurm's --mem")
 
 
 class _DeadlineTimer:

@@ -1,0 +1,60 @@
+"""The files that a service must keep from jobs, which it tells the other services of its host.
+
+An agent beside a coordinator could not otherwise know where that one's state folder is.
+"""
+
+import fcntl
+import os
+import secrets
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+_RUNNING = "running"
+_LONGEST = 1 << 16
+
+
+def state_home() -> Path:
+    """It holds the default state and work folders."""
+    return Path(
+        os.environ.get("XDG_STATE_HOME") or Path("~/.local/state").expanduser(), "grouphead"
+    )
+
+
+@contextmanager
+def announced(paths: Iterable[Path]) -> Iterator[None]:
+    """A list counts while it is locked, so a killed service leaves none behind that does."""
+    with ExitStack() as stack:
+        # An account may have no home to write to.
+        with suppress(OSError, RuntimeError):
+            file = state_home() / _RUNNING / secrets.token_hex(8)
+            file.parent.mkdir(parents=True, exist_ok=True)
+            stream = stack.enter_context(file.open("xb", 0))
+            stack.callback(file.unlink, missing_ok=True)
+            fcntl.flock(stream, fcntl.LOCK_EX)
+            stream.write(b"\0".join(bytes(path.absolute()) for path in paths))
+        yield
+
+
+def of_all_services() -> Iterator[Path]:
+    """Of this account's. Root's jobs could read those of other accounts too."""
+    homes = [*Path("/home").glob("*/.local/state/grouphead")] if os.geteuid() == 0 else []
+    with suppress(RuntimeError):
+        homes.append(state_home())
+    for home in homes:
+        yield home
+        for file in (home / _RUNNING).glob("[0-9a-f]" * 16):
+            with suppress(OSError):
+                yield from _listed_in(file)
+
+
+def _listed_in(file: Path) -> list[Path]:
+    with os.fdopen(os.open(file, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb", 0) as stream:
+        listed = stream.read(_LONGEST)
+        try:
+            fcntl.flock(stream, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return [Path(os.fsdecode(each)) for each in listed.split(b"\0") if each]
+        if listed:
+            file.unlink()
+        return []

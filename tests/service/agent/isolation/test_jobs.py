@@ -1,0 +1,86 @@
+"""Whole jobs behind walls, with a limit on memory, and with environments of their own."""
+
+import json
+
+import pytest
+
+import grouphead
+from tests.commands import run_grouphead
+from tests.service.agent.isolation.boxes import require_sandbox, write_wheel
+from tests.service.tiny_jobs import HeldJob
+
+pytestmark = pytest.mark.slow
+
+_GREEDY = """
+subprocess.run([sys.executable, "-c", "x = [b'x' * (1 << 20) for _ in range(1500)]; input()"],
+               stdin=os.pipe()[0], start_new_session=True)
+"""
+
+
+def environment(wheel, **variables):
+    given = {"variables": {"PIP_NO_INDEX": "1", **variables}, "packages": [str(wheel)]}
+    return f"environment={json.dumps(given)}"
+
+
+def test_jobs_on_one_host_are_kept_apart(
+    cluster, held, tiny_beside, unbroken, tmp_path, monkeypatch
+):
+    require_sandbox(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    cluster.serve("--no-agent")
+    agent = cluster.add_agent("a", "--cpu-workers", "3", "--sandbox", "on")
+    held.write_layer(
+        at_step_3=f"""
+        import gh_sample
+        environments = subprocess.getoutput("cat /proc/[0-9]*/environ")
+        open(f"note-{{self.shard}}", "w").close()
+        tell(own=[gh_sample.VALUE, os.environ["COLOUR"]], shared=shared_memory(), open=[
+            os.path.exists({str(cluster.state / "admin.token")!r}),
+            os.path.exists("/proc/{agent.pid}"),
+            "GROUPHEAD_TOKEN=" in environments or "TEST_CLUSTER=" not in environments,
+        ])
+        hold()
+        """
+    )
+    changes = environment(write_wheel(tmp_path, 7), COLOUR="red"), "resources.host_memory=2G"
+    job = held.submit_and_hold(cluster, *changes, f"solver.snapshot_prefix={tmp_path}/s/net")
+    assert [(each["own"], each["open"]) for each in held.told] == [([7, "red"], [False] * 3)] * 2
+    assert held.told[0]["shared"] == held.told[1]["shared"] != []
+
+    def failure(*changes):
+        spec = grouphead.load_job(
+            tiny_beside.folder / "job.yaml", ["resources.workers=1", *changes]
+        )
+        status = cluster.client.wait(cluster.client.submit(spec).id, timeout=120)
+        assert (status.state, status.attempt) == ("failed", 1)
+        return status.failure.message
+
+    assert "No matching distribution found for gh-absent" in failure(environment("gh-absent"))
+    tiny_beside.write_layer(at_step_3=_GREEDY)
+    assert "resources.host_memory is 500M" in failure("resources.host_memory=500M")
+    held.release()
+    assert cluster.weights(job.id) == unbroken(2)
+    assert cluster.client.status(job.id).attempt == 1
+    assert all((tmp_path / name).exists() for name in ("note-0", "s/net_iter_2.caffemodel"))
+
+
+@pytest.fixture
+def tiny_beside(tmp_path):
+    (tmp_path / "beside").mkdir()
+    job = HeldJob(tmp_path / "beside")
+    yield job
+    job.close()
+
+
+def test_run_honours_both_and_worker_refuses_an_environment(tiny):
+    wheel = write_wheel(tiny.folder, 7)
+    told = "import gh_sample; tell(own=[gh_sample.VALUE, os.environ['COLOUR']])"
+    tiny.write_layer(at_step_3=told + _GREEDY)
+    flags = "--set", environment(f"./{wheel.name}", COLOUR="red")
+    done = tiny.run(*flags, "--workers", "1", "--set", "resources.host_memory=500M")
+    assert done.returncode == 1, done.stderr
+    assert "resources.host_memory is 500M" in done.stderr
+    assert tiny.events(1)[0]["own"] == [7, "red"]
+    done = run_grouphead("worker", "job.yaml", *flags, cwd=tiny.folder)
+    assert done.returncode == 2
+    assert "--set environment=null" in done.stderr
