@@ -1,3 +1,4 @@
+import cProfile
 import os
 
 import pytest
@@ -56,3 +57,22 @@ def test_no_path_of_the_job_is_looked_at(monkeypatch):
 def test_a_fault_is_told_with_its_line(old, new, message):
     with pytest.raises(InputError, match=f"^job.yaml:{message}"):
         parse_job(JOB.replace(old, new).replace("seed:\n", "#"), "", ())
+
+
+def test_the_work_grows_no_faster_than_the_text():
+    def calls(count):
+        staged = "  - {{name: r{0}, type: ReLU, top: data, include: {{stage: s{0}}}}}\n".format
+        steps = f"max_iter: 4, stepvalue: [{', '.join(f'{i + 1}e3' for i in range(count))}]"
+        text = JOB.replace("max_iter: 4", steps) + "".join(map(staged, range(count)))
+        text = text.replace("/matrix.npy", "/matrix.npy, top: data")
+        text = text.replace(
+            "net:\n", f"net:\n  freeze: {[f'r{i}' for i in range(count)]}\n  layers:\n"
+        )
+        with cProfile.Profile() as profile:
+            job = parse_job(text, "", ())
+        assert {layer.bottom for layer in job.net.layers} == {("data",)}
+        assert job.solver.stepvalue[-1] == 1000 * count
+        return sum(each.callcount for each in profile.getstats())
+
+    calls(1)  # The first builds the validators.
+    assert calls(120) < 4.2 * calls(30)

@@ -15,7 +15,7 @@ from grouphead.spec.data import PythonSource
 from grouphead.spec.documents import Document
 from grouphead.spec.environment import is_path
 from grouphead.spec.job import JobSpec
-from grouphead.spec.net import NetSpec, check_freeze
+from grouphead.spec.net import NetSpec
 from grouphead.spec.solver import STEPS_FOR_EPOCHS
 from grouphead.spec.validation import describe, validate
 from grouphead.spec.yaml_text import parse_yaml
@@ -45,7 +45,6 @@ def parse_job(text: str, folder: str, uploads: Collection[str]) -> JobSpec:
         return {"python_path": tuple(dict.fromkeys((*given, *own)))}
 
     net, origin = read_listed_net(document.at("net")), job.origin.at("data")
-    check_freeze(net)
     start = job.data.folder or folder
     if job.data.folder and not start.startswith("~"):
         start = _absolute(start, folder, origin.at("folder"))

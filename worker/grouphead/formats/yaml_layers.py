@@ -22,10 +22,32 @@ _PHASES: tuple[PhaseName, ...] = ("train", "test")
 _NO_DEFAULT_BOTTOM = DATA_LAYER_TYPES | {"constant"}
 """A bottom would give a Constant another axis, so it has one only if it names one."""
 
+_ALWAYS: tuple[tuple[StateRule, ...], ...] = ((), ())
+
 
 class _PhaseKeys(Spec):
     phase: PhaseName | None = None
     run_phase: PhaseName | None = None
+
+
+class _Producers:
+    """The last top of one phase, and the conditions of the unbroken run of layers that write it."""
+
+    def __init__(self, first: str) -> None:
+        self._top, self._conditions = first, {_ALWAYS}
+
+    def add(self, layer: LayerSpec) -> None:
+        if layer.top[0] != self._top:
+            self._top, self._conditions = layer.top[0], set()
+        self._conditions.add(_conditions(layer))
+
+    def top_for(self, layer: LayerSpec) -> str:
+        """One of those layers must be in the net whenever `layer` is."""
+        if self._conditions.isdisjoint([_ALWAYS, _conditions(layer)]):
+            raise layer.error(
+                "the layer before it depends on the net's stage or level; give it a bottom"
+            )
+        return self._top
 
 
 def read_listed_net(document: Document) -> NetSpec:
@@ -54,14 +76,14 @@ def read_layers(document: Document, first_bottom: str = "data") -> list[LayerSpe
         )
     check_layer_count(len(document.value), document.origin)
     layers: list[LayerSpec] = []
-    producers: dict[PhaseName, list[LayerSpec]] = {phase: [] for phase in _PHASES}
+    producers = {phase: _Producers(first_bottom) for phase in _PHASES}
     for index in range(len(document.value)):
         layer = _read_layer(document.at(index), index)
         is_wired = "bottom" in layer.model_fields_set or layer.type.lower() in _NO_DEFAULT_BOTTOM
         for each in [layer] if is_wired else _after_previous(layer, producers, first_bottom):
             layers.append(each)
             for phase in _phases_of(each) if each.top else ():
-                producers[phase].append(each)
+                producers[phase].add(each)
     return layers
 
 
@@ -122,31 +144,16 @@ def _advise(key: str, written: dict[str, Any]) -> str:
 
 
 def _after_previous(
-    layer: LayerSpec, producers: dict[PhaseName, list[LayerSpec]], first: str
+    layer: LayerSpec, producers: dict[PhaseName, _Producers], first: str
 ) -> list[LayerSpec]:
     """`layer`, reading the previous layer's top: once for each phase, if they differ in that."""
-    bottoms = {phase: _previous_top(layer, producers[phase], first) for phase in _phases_of(layer)}
+    bottoms = {phase: producers[phase].top_for(layer) for phase in _phases_of(layer)}
     if len(set(bottoms.values())) <= 1:
         return [layer.model_copy(update={"bottom": (next(iter(bottoms.values()), first),)})]
     return [
         _only_in(layer, phase).model_copy(update={"bottom": (bottom,)})
         for phase, bottom in bottoms.items()
     ]
-
-
-def _previous_top(layer: LayerSpec, producers: list[LayerSpec], first: str) -> str:
-    possible = set()
-    for previous in reversed(producers):
-        possible.add(previous.top[0])
-        if _conditions(previous) in (((), ()), _conditions(layer)):
-            break
-    else:
-        possible.add(first)
-    if len(possible) > 1:
-        raise layer.error(
-            "the layer before it depends on the net's stage or level; give it a bottom"
-        )
-    return possible.pop()
 
 
 def _conditions(layer: LayerSpec) -> tuple[tuple[StateRule, ...], ...]:

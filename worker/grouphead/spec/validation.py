@@ -124,17 +124,25 @@ def _validated(model: type[_Model], data: Any) -> _Model:
     try:
         return model.model_validate(data)
     except ValidationError as error:
-        for each in error.errors():
-            if each["type"] == "int_parsing" and _EXPONENT_FORM.fullmatch(str(each["input"])):
-                data = _replaced(data, _written_path(each["loc"], data), float(each["input"]))
-    return model.model_validate(data)
+        numbers = {
+            _written_path(each["loc"], data): float(each["input"])
+            for each in error.errors(include_url=False)
+            if each["type"] == "int_parsing" and _EXPONENT_FORM.fullmatch(str(each["input"]))
+        }
+        if not numbers:
+            raise
+    return model.model_validate(_replaced(data, numbers))
 
 
-def _replaced(data: Any, path: _Path, value: Any) -> Any:
-    if not path:
-        return value
+def _replaced(data: Any, values: Mapping[_Path, Any]) -> Any:
+    if () in values:
+        return values[()]
+    within: dict[Any, dict[_Path, Any]] = {}
+    for path, value in values.items():
+        within.setdefault(path[0], {})[path[1:]] = value
     copy: Any = dict(data) if isinstance(data, Mapping) else list(data)
-    copy[path[0]] = _replaced(data[path[0]], path[1:], value)
+    for key, own in within.items():
+        copy[key] = _replaced(data[key], own)
     return copy
 
 

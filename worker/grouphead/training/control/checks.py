@@ -14,7 +14,7 @@ from grouphead.ir.wiring import Value
 from grouphead.layers.classification import Accuracy
 from grouphead.runtime.input.sources import NetData, open_layer_data
 from grouphead.spec.job import JobSpec
-from grouphead.spec.net import Phase
+from grouphead.spec.net import Phase, check_freeze
 from grouphead.spec.patterns import require_match
 from grouphead.spec.solver import Goal, goal_by_name
 
@@ -63,6 +63,7 @@ def check_reach(job: JobSpec, step: int) -> None:
 def check_settings(job: JobSpec) -> None:
     """The checks that need only the job."""
     _require_evaluations(job)
+    check_freeze(job.net)
     names = [layer.name for layer in job.layers_in(Phase.TRAIN)]
     for key in ("lr_mult", "decay_mult"):
         for pattern in getattr(job.solver, key):
