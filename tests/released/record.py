@@ -35,6 +35,17 @@ def serving(*flags):
             server.terminate()
 
 
+def api_descriptors():
+    """What `protoc --descriptor_set_out` makes of jobs.proto, which its stub holds."""
+    from google.protobuf.descriptor_pb2 import FileDescriptorSet
+
+    from grouphead_api.v1 import jobs_pb2
+
+    files = FileDescriptorSet()
+    files.file.add().ParseFromString(jobs_pb2.DESCRIPTOR.serialized_pb)
+    return files.SerializeToString()
+
+
 def record_surface(release, target):
     from surface import describe
 
@@ -88,6 +99,7 @@ def main():
     os.chdir(PLACE)
     record_surface(release, target)
     record_files(target)
+    (target / "api.binpb").write_bytes(api_descriptors())
 
 
 if __name__ == "__main__":
