@@ -2,14 +2,16 @@
 
 A real `grouphead serve` keeps its state on disk, in a temporary folder. All the stored jobs begin
 in the queue. Simulated hosts, in a second process, keep the devices full and finish a few jobs a
-second. Clients, in a third, each make `--rate` calls a second, of which a fifth are submits. The
-times of scheduling passes come from the coordinator's metrics. It exits 1 if a target is missed.
+second. Clients, in a third, each make `--rate` calls a second, of which a fifth are submits.
+Dashboards, in a fourth, refresh their pages, and now and then a job of a million rows is opened.
+The times of scheduling passes come from its metrics. It exits 1 if a target is missed.
 """
 
 import argparse
 import asyncio
 import gc
 import multiprocessing
+import os
 import re
 import subprocess
 import sys
@@ -18,18 +20,22 @@ import time
 import urllib.request
 from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import AsyncExitStack, contextmanager
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.load import hosts
+from benchmarks.load import dashboards, hosts
 from benchmarks.load.clients import User, Users
 from grouphead_api.connection import Endpoint
 from grouphead_service import Client
 
 MAX_CALL_SECONDS, MAX_PASS_SECONDS = 0.05, 0.1
+MAX_PAGE_SECONDS, MAX_CHART_SECONDS = 0.2, 1.0
+_LARGE_JOBS, _LARGE_ROWS = 3, 1_000_000
 _SUBMIT_SHARE = 0.2
 _SETTLING_SECONDS = 5.0
 
@@ -38,10 +44,25 @@ class Coordinator:
     def __init__(self, process: subprocess.Popen[str], folder: Path) -> None:
         assert process.stdout is not None
         line, log = process.stdout.readline(), (folder / "log").read_text()
-        if not (found := re.search(r"http://\S+", log)) or not line:
+        if not line:
             sys.exit(log)
-        self.address, self._metrics = line.split()[-1], found[0]
-        self.admin = Client(self.address, (folder / "state/admin.token").read_text())
+        self.address, self._state = line.split()[-1], folder / "state"
+        self._metrics, self.web = re.findall(r"http://\S+", log)
+        self.token = (self._state / "admin.token").read_text().strip()
+        self.admin = Client(self.address, self.token)
+
+    def give_many_rows(self, job_ids: list[str]) -> None:
+        """Cancels those jobs, and puts one large file in all their folders."""
+        with (rows := self._state.parent / "rows").open("wb") as stream:
+            for start in range(1, _LARGE_ROWS, 10_000):
+                stream.write(hosts.metric_rows(range(start, min(start + 10_000, _LARGE_ROWS))))
+            stream.write(b'{"step": %d, "phase": "train", "loss": 0.1234}\n' % _LARGE_ROWS)
+            # Otherwise the coordinator's next sync would wait for all of it.
+            stream.flush()
+            os.fsync(stream.fileno())
+        for job in self.admin.cancel_many(job_ids):
+            (folder := self._state / "jobs" / job.id).mkdir(parents=True, exist_ok=True)
+            (folder / "metrics.jsonl").hardlink_to(rows)
 
     def figures(self) -> Counter[str]:
         """Its metrics by name, summed over all labels but a bucket's bound or a job's state."""
@@ -59,7 +80,8 @@ class Coordinator:
 @contextmanager
 def _serving() -> Iterator[Coordinator]:
     with tempfile.TemporaryDirectory() as name, Path(name, "log").open("w") as log:
-        words = ["serve", "--no-agent", "--listen=0", "--metrics=0", f"--state={name}/state"]
+        ports = "--listen=0", "--metrics=0", "--web=0"
+        words = ["serve", "--no-agent", *ports, f"--state={name}/state"]
         command = [sys.executable, "-m", "grouphead_service", *words]
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process:
             try:
@@ -88,29 +110,48 @@ def _hosts_attached(coordinator: Coordinator, arguments: argparse.Namespace) -> 
 
 async def _measure(coordinator: Coordinator, arguments: argparse.Namespace) -> bool:
     shared, users, count = Users(), [], arguments.clients
+    logins, loop = [], asyncio.get_running_loop()
     async with AsyncExitStack() as stack:
+        browsers = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+        browsers.submit(os.getpid)
         for number in range(count):
             channel = await stack.enter_async_context(Endpoint(coordinator.address).aio_channel())
             token = coordinator.admin.create_token(f"user-{number}")[1]
             users.append(User(shared, channel, token, number))
+            logins.append((f"user-{number}", token))
         shares = (len(range(number, arguments.jobs, count)) for number in range(count))
         await asyncio.gather(*map(User.fill, users, shares))
+        large = shared.ids[:_LARGE_JOBS] if arguments.dashboards else []
+        if large:
+            coordinator.give_many_rows(large)
+        logins = [logins[index % count] for index in range(arguments.dashboards)]
         with _hosts_attached(coordinator, arguments):
             before = coordinator.figures()
             # A pause of this process would pass for the coordinator's.
             gc.disable()
             calling = arguments.seconds, arguments.rate, _SUBMIT_SHARE
-            await asyncio.gather(*(user.keep_calling(*calling) for user in users))
+            browsing = coordinator.web, coordinator.token, logins, large, arguments.seconds
+            pages, *_ = await asyncio.gather(
+                loop.run_in_executor(browsers, dashboards.browse, *browsing),
+                *(user.keep_calling(*calling) for user in users),
+            )
             after = coordinator.figures()
     _describe(arguments, after, after - before)
-    return all([*map(_report_calls, sorted(shared.seconds.items())), _report_passes(after)])
+    met = [_report(*each, MAX_CALL_SECONDS) for each in sorted(shared.seconds.items())]
+    if charts := pages.pop(dashboards.CHART, None):
+        for kind, seconds in sorted(pages.items()):
+            _report(f"  page of {kind}", seconds)
+        met.append(_report("all pages", [*chain(*pages.values())], MAX_PAGE_SECONDS))
+        met.append(_report(dashboards.CHART, charts, MAX_CHART_SECONDS))
+    return all([*met, _report_passes(after)])
 
 
 def _describe(arguments: argparse.Namespace, state: Counter[str], change: Counter[str]) -> None:
     seconds = change["time"]
     print(
         f"{arguments.jobs:,} jobs stored, {arguments.agents} agents of {arguments.devices} devices,"
-        f" {arguments.clients} clients at {arguments.rate:g} calls/s each, for {seconds:.0f} s\n"
+        f" {arguments.clients} clients at {arguments.rate:g} calls/s each, "
+        f"{arguments.dashboards} dashboards, for {seconds:.0f} s\n"
         f"at the end: {state['jobs queued']:,.0f} queued, {state['jobs running']:,.0f} running, "
         f"{state['jobs succeeded']:,.0f} succeeded, {state['attempt_failures_total']:.0f} failed\n"
         f"coordinator: {change['calls_total'] / seconds:,.0f} calls/s besides heartbeats, "
@@ -119,14 +160,14 @@ def _describe(arguments: argparse.Namespace, state: Counter[str], change: Counte
     )
 
 
-def _report_calls(calls: tuple[str, list[float]]) -> bool:
-    name, seconds = calls
+def _report(name: str, seconds: list[float], target: float | None = None) -> bool:
+    aim = f" (target {target * 1000:g})" if target else ""
     median, tail, longest = np.percentile(seconds, [50, 99, 100]) * 1000
     print(
-        f"{name}: {len(seconds):,} calls, median {median:.1f} ms, 99th percentile {tail:.1f} ms "
-        f"(target {MAX_CALL_SECONDS * 1000:g}), longest {longest:.1f} ms"
+        f"{name}: {len(seconds):,} calls, median {median:.1f} ms, 99th percentile {tail:.1f} ms"
+        f"{aim}, longest {longest:.1f} ms"
     )
-    return bool(tail <= MAX_CALL_SECONDS * 1000)
+    return not target or bool(tail <= target * 1000)
 
 
 def _report_passes(figures: Counter[str]) -> bool:
@@ -149,6 +190,7 @@ def main() -> int:
     add("--agents", type=int, default=100)
     add("--devices", type=int, default=8, help="of each agent")
     add("--clients", type=int, default=50)
+    add("--dashboards", type=int, default=50, help="open in browsers")
     add("--rate", type=float, default=2, help="each client's calls a second")
     add("--seconds", type=float, default=60)
     add("--job-seconds", type=float, default=60, help="the mean length of a job")

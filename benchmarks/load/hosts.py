@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import json
 import random
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -15,7 +16,21 @@ from grouphead_api.v1 import cluster_pb2_grpc
 from grouphead_service.tasks import wait_at_most
 
 _LOG_SECONDS = 10.0
+_ROW_SECONDS = 5.0
 _RESULT = bytes(4096)
+_EARLIER_ROWS = 400
+"""A job starts with so many, as if it had run for long, so that its charts are full."""
+
+
+def metric_rows(steps: range) -> bytes:
+    """Lines of metrics.jsonl. Every 100th step has an evaluation."""
+    rows = []
+    for step in steps:
+        row = {"step": step, "phase": "train", "time": 1.8e9 + step / 7, "lr": 0.1 / step}
+        rows.append(row | {"loss": random.random()})
+        if step % 100 == 0:
+            rows.append(rows[-1] | {"phase": "test", "accuracy": random.random()})
+    return "".join(f"{json.dumps(row)}\n" for row in rows).encode()
 
 
 class Host:
@@ -86,11 +101,12 @@ class Host:
                 return
             raise
         begun, step, logged = time.monotonic(), 0, worker.log_offset
-        next_line = random.uniform(0, _LOG_SECONDS)
+        next_line, next_row, rows, sent = random.uniform(0, _LOG_SECONDS), 0.0, range(1), 0
         while (elapsed := time.monotonic() - begun) < seconds or not step:
             step += 1
             progress = {"step": step, "loss": 1 / step, "images_per_second": 1000}
-            request = cluster.ReportProgressRequest(progress=progress)
+            results = [{"name": "accuracy", "value": random.random()}]
+            request = cluster.ReportProgressRequest(progress=progress | {"test": results})
             answer = await _call(self._worker.ReportProgress, request, metadata)
             if answer.stop:
                 break
@@ -99,6 +115,12 @@ class Host:
                 append = cluster.AppendOutputRequest(**where, path=path, offset=logged, data=line)
                 logged = (await _call(self._agent.AppendOutput, append, self._metadata)).size
                 next_line += _LOG_SECONDS
+            if worker.rank == 0 and elapsed >= next_row:
+                rows = range(rows.stop, rows.stop + (1 if sent else _EARLIER_ROWS))
+                data = {"path": "metrics.jsonl", "offset": sent, "data": metric_rows(rows)}
+                append = cluster.AppendOutputRequest(**where, **data)
+                sent = (await _call(self._agent.AppendOutput, append, self._metadata)).size
+                next_row = elapsed + _ROW_SECONDS * random.uniform(0.5, 1.5)
             await asyncio.sleep(min(answer.next_report_seconds, seconds - elapsed))
         finish = cluster.FinishRequest(completed=not answer.stop)
         await _call(self._worker.Finish, finish, metadata)
