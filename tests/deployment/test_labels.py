@@ -158,6 +158,16 @@ def test_masks_replace_only_masks_and_never_each_other(tmp_path):
     assert "a folder for its masks" in refusal(predict, run, tmp_path / "new/y", labels=True)
 
 
+def test_a_bare_name_is_a_folder_only_for_a_model_of_mask_files(tmp_path):
+    mask, image = stripes(8, 9)
+    np.savez(tmp_path / "set.npz", data=image.transpose(2, 0, 1)[None], label=mask[None])
+    run = run_of(tmp_path, SEGMENTER, {"train": {"format": "npz", "path": "set.npz"}})
+    predict(run, tmp_path / "set.npz", out=tmp_path / "bare")
+    assert np.load(tmp_path / "bare")["scores"].shape == (1, 3, 8, 9)
+    predict(run, tmp_path / "set.npz", out=f"{tmp_path}/new/")
+    assert np.array(Image.open(tmp_path / "new/0.png")).shape == mask.shape
+
+
 def alphabet_run(folder):
     """It has learnt that each byte is followed by the next."""
     (folder / "a.txt").write_text("abcdefghij")

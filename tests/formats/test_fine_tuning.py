@@ -12,9 +12,12 @@ from PIL import Image
 
 import grouphead
 from grouphead import InputError
+from grouphead.backends.selection import open_backend
 from grouphead.formats.job_files import dump_job
 from grouphead.formats.weights import read_weights
 from grouphead.runs.plan import plan_run
+from grouphead.training.data_review import review_data
+from grouphead.training.replica import Replica
 from tests.commands import run_grouphead
 from tests.formats.hub import models
 from tests.service.cluster import Cluster
@@ -138,6 +141,28 @@ def test_the_resolved_job_needs_no_model(folder):
     again = grouphead.load_job(folder / "resolved.yaml")
     assert (again.net, again.data, again.weight_files) == (job.net, job.data, job.weight_files)
     assert again.net.freeze == ("conv1",)
+
+
+def notices_for(folder, caplog, data, labels=(0, 1, 2, 3, 4), net=None):
+    np.savez(folder / "set.npz", data=np.resize(data, (len(labels), *data.shape)), label=labels)
+    train = {"format": "npz", "path": "set.npz", "transform": {"crop_size": 32}}
+    job, backend = grouphead.load_job(write_job(folder, net, train)), open_backend("reference")
+    caplog.clear()
+    with backend.activate():
+        review_data(Replica(job, backend))
+    return caplog.text
+
+
+def test_arrays_that_do_not_suit_the_model_are_told_the_fix(folder, caplog):
+    pixels = np.random.default_rng(0).integers(256, size=(3, 32, 32)).astype("f")
+    assert not notices_for(folder, caplog, pixels)
+    assert "only up to 1; set net.classes" in notices_for(folder, caplog, pixels, [0, 1])
+    assert "set net.preprocess to false" in notices_for(folder, caplog, pixels / 255)
+    assert not notices_for(
+        folder, caplog, pixels / 255, [0, 1], {"classes": 2, "preprocess": False}
+    )
+    with pytest.raises(InputError, match=r"store array.repeat\(3, axis=1\)"):
+        notices_for(folder, caplog, pixels[:1])
 
 
 def test_weights_are_stored_once_and_old_ones_are_removed(folder, cache):

@@ -6,7 +6,9 @@ from grouphead.ir.ops import Map
 from grouphead.layers import registry
 from grouphead.layers.activations import ReLU
 from grouphead.layers.base import LayerType
+from grouphead.layers.classification import Accuracy, SoftmaxWithLoss
 from grouphead.layers.external import Python
+from grouphead.layers.mixed_labels import MixedAccuracy, MixedSoftmaxWithLoss
 from grouphead.layers.registry import layer_types, register
 
 
@@ -53,4 +55,7 @@ def test_no_built_in_layer_lacks_its_decorator():
     registered = set(layer_types().values())
     # What runs for a type such as MultiBoxLoss is a Python layer that takes its name.
     stand_ins = {each for each in Python.__subclasses__() if each.__name__ in layer_types()}
-    assert leaves(LayerType) - registered - stand_ins == set()
+    # The compiler puts these in for mixup, and no job may name them.
+    mixed = {MixedAccuracy, MixedSoftmaxWithLoss}
+    assert leaves(LayerType) - registered - stand_ins == mixed
+    assert {Accuracy, SoftmaxWithLoss} <= registered

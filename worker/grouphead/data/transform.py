@@ -207,6 +207,11 @@ class Preprocessor:
             fix = "give one value, or one for each channel"
             if self.resized_shape[2:] == (len(values),):
                 fix = "its channels seem to be last, so store it with the channels first"
+            elif (channels, len(values)) == (1, 3):
+                fix += (
+                    ". A net that takes colours, as pretrained ones do, needs grey three times: "
+                    "store array.repeat(3, axis=1), or read image files with is_color: true"
+                )
             raise InputError(
                 f"{key} has {len(values)} values, but a sample of shape {self.resized_shape} has "
                 f"{channels} channel(s); {fix}",

@@ -65,6 +65,7 @@ class Model:
     scores: ClassScores | None = None
     reads_text: bool = False
     tokenizer: str | None = None
+    from_mask_files: bool = False
 
     @property
     def main_input(self) -> str:
@@ -161,6 +162,8 @@ def open_model(
     model = Model(net, stored.weights, feeds, trimmed.outputs, stored.files, trimmed.scores)
     if isinstance(stored.source, TextSource):
         model = replace(model, reads_text=True, tokenizer=stored.source.tokenizer)
+    elif stored.source and stored.source.format == "image_mask":
+        model = replace(model, from_mask_files=True)
     elif stored.pretrained and stored.pretrained.task == "language":
         file = str(stored.pretrained.files.get("tokenizer.json", ""))
         scores = trimmed.scores and replace(trimmed.scores, axis=-1)

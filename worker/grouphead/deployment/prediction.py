@@ -66,7 +66,8 @@ def predict(
 
     With `labels`, or an `out` that ends in .csv, the blobs give way to each sample's `label`,
     `class` and `probability`. For a segmentation net, `out` may be a folder, which gets a PNG for
-    each image. The result then lists those as `masks`.
+    each image. The result then lists those as `masks`. A new folder's name ends in "/", unless the
+    model was trained on the format `image_mask`.
 
     The net is kept for later calls, until its files change or `clear_predict_cache` is called.
     """
@@ -86,8 +87,7 @@ def predict(
     ending = "" if target is None else target.suffix.lower()
     labels = labels or ending == ".csv"
     scores = class_scores(opened) if labels or ending == ".png" else opened.scores
-    # A name with no ending stands for a folder only if the net turns out to give masks.
-    may_be_masks = target and scores and not labels and _suits_masks(target)
+    may_be_masks = out is not None and scores and not labels and _suits_masks(out, opened)
     if target is not None and not may_be_masks:
         opened.prepare_to_write([target], samples.files)
     batches = None
@@ -130,8 +130,13 @@ def predict(
     return results
 
 
-def _suits_masks(out: Path) -> bool:
-    return out.is_dir() or out.suffix.lower() == ".png" or not (out.suffix or out.exists())
+def _suits_masks(out: StrPath, model: Model) -> bool:
+    """For other models a bare name is that of an npz file, as it was in release 0.1.0."""
+    path = expand_path(out)
+    if path.is_dir() or path.suffix.lower() == ".png":
+        return True
+    is_folder = os.fspath(out).endswith("/") or (model.from_mask_files and not path.suffix)
+    return is_folder and not path.exists()
 
 
 def _tell(progress: Callable[[int, int], None] | None, total: int, done: int) -> None:

@@ -7,8 +7,10 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from grouphead.data.summary import counted, some_names
 from grouphead.errors import InputError
@@ -19,6 +21,8 @@ from grouphead.training.data_fit import NetSource
 
 _MANY_CLASSES = 20
 _LABELS_COUNTED = 2**22
+_UNSEEN_FACTOR = 4
+"""A few samples may miss the last classes, but hardly three in four."""
 
 
 def labels_of(each: NetSource) -> tuple[str | None, int | None]:
@@ -56,6 +60,27 @@ def class_faults(each: NetSource, shapes: Mapping[Value, Shape]) -> Iterator[str
                 f'"{scores.name}" has {outputs:,} outputs, but {each.name} has only '
                 f"{counted(len(names), 'class')} ({some_names(names)}); set num_output to "
                 f"{len(names)}, or add the classes that are missing"
+            )
+
+
+def unfitted_head(
+    each: NetSource, shapes: Mapping[Value, Shape], sampled: NDArray[Any]
+) -> Iterator[str]:
+    """Labels with no names do not resize a pretrained model's head. `sampled` are a few of them."""
+    model = each.graph.spec.made_from
+    if not (model and model.head) or model.task == "language" or each.source.class_names:
+        return
+    seen, is_all = _count_labels(each)
+    labels = sampled[np.isfinite(sampled) & (sampled != labels_of(each)[1])]
+    most = int(max([*seen, labels.max(initial=-1)]))
+    for node in each.classifiers[:1]:
+        assert isinstance(node.layer, Labelled)
+        outputs = node.layer.classes([shapes[bottom] for bottom in node.bottoms[:2]])
+        if most >= 0 and outputs > (most + 1) * (1 if is_all else _UNSEEN_FACTOR):
+            yield (
+                f"the model has scores for {outputs:,} classes, but the labels "
+                f"{'of' if is_all else 'read from'} {each.name} go only up to {most}; set "
+                "net.classes to the number of your classes"
             )
 
 

@@ -22,7 +22,12 @@ from grouphead.data.summary import (
 from grouphead.data.transform import Preprocessor
 from grouphead.ir.shapes import describe
 from grouphead.training import data_fit
-from grouphead.training.class_checks import class_differences, class_faults, labels_of
+from grouphead.training.class_checks import (
+    class_differences,
+    class_faults,
+    labels_of,
+    unfitted_head,
+)
 from grouphead.training.data_fit import NetSource
 from grouphead.training.dependence import note_traced_layers
 from grouphead.training.preparation import net_roles
@@ -31,6 +36,9 @@ from grouphead.training.replica import Replica
 _ENOUGH_SAMPLES = 6
 _ENOUGH_VALUES = 32
 """With fewer, two parts of one data set often differ widely."""
+
+_NORMALISED_BOUND = 16
+"""No standardised image reaches this, and any image of bytes does."""
 
 _TOLERANCE = 0.02
 """Lets 1/255 pass for 1/256, and a mean that was rounded for the exact one."""
@@ -66,6 +74,8 @@ def review_data(replica: Replica) -> list[SourceSummary]:
             inputs = {top.name: _Input(each, blob, seen) for top, blob in each.read_blobs.items()}
             if role == "train":
                 notices += class_faults(each, net.built_shapes)
+                notices += unfitted_head(each, net.built_shapes, seen.labels)
+                notices += _normalised_twice(each, seen)
                 trained |= inputs
                 continue
             for top, tested in inputs.items():
@@ -79,6 +89,20 @@ def review_data(replica: Replica) -> list[SourceSummary]:
     nets = zip(net_roles(replica.job), replica.nets.values(), strict=True)
     note_traced_layers(replica.job, {role: (net.graph, net.built_shapes) for role, net in nets})
     return list(summaries.values())
+
+
+def _normalised_twice(each: NetSource, seen: Statistics) -> Iterator[str]:
+    """A pretrained model's transform is for bytes, and the job does not show that it has one."""
+    source, stored = each.source, seen.stored.get("data")
+    if not (each.graph.spec.made_from and stored and stored.span) or source.decodes:
+        return
+    is_for_bytes = np.abs(source.preprocessor.scale).max() < 0.1
+    if is_for_bytes and max(-stored.low, stored.high) < _NORMALISED_BOUND:
+        yield (
+            f"{each.name} has values {stored}, but its transform is for values from 0 to 255, so "
+            f"the model gets {seen.fed['data']}; store them as such, or if they are already "
+            "normalised as the model needs, set net.preprocess to false"
+        )
 
 
 def _differences(train: _Input, test: _Input) -> Iterator[str]:

@@ -69,9 +69,8 @@ def add_predict_arguments(parser: ArgumentParser) -> None:
     )
     add(
         "--out",
-        type=Path,
         metavar="OUT",
-        help="a .csv for the labels, a folder for masks, or an .npz for all outputs "
+        help="a .csv for the labels, a folder/ for masks, or an .npz for all outputs "
         "(default: print the labels)",
     )
     add("--device", default="auto", metavar="D", help="auto, cpu, cuda or cuda:N")
@@ -103,7 +102,7 @@ def add_predict_arguments(parser: ArgumentParser) -> None:
 def execute_predict(arguments: Namespace) -> ExitCode:
     if arguments.prompt or all(path.suffix.lower() == ".txt" for path in arguments.input):
         return _continue_texts(arguments)
-    out = arguments.out
+    out = None if arguments.out is None else Path(arguments.out)
     wants_labels = out is None or out.suffix.lower() == ".csv"
     with output.prints_to_stderr(), _progress() as show:
         results = grouphead.predict(
