@@ -1,12 +1,14 @@
 """A real `grouphead serve` and its agents, as processes on loopback, for tests to use and break."""
 
 import os
+import re
 import select
 import shutil
 import signal
 import subprocess
 import uuid
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -121,6 +123,12 @@ def until(condition):
             return value
         select.select([], [], [], 0.05)
     raise AssertionError("the condition was never met")
+
+
+def own_pid(pid):
+    """The id by which a process knows itself, which in a sandbox is not the host's."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(re.search(r"^NSpid:.*\t(\d+)$", status, re.MULTILINE)[1])
 
 
 def kill(process, number=signal.SIGKILL):

@@ -34,6 +34,18 @@ def test_an_exit_is_told_with_this_launchs_output_alone(tmp_path):
     assert log.read_bytes() == b"earlier\nout\xff\nerr\n"
 
 
+def test_a_jobs_variables_reach_its_program_and_not_the_keeper(tmp_path):
+    script = "echo $COLOUR; grep -zc ^COLOUR= /proc/$PPID/environ"
+    spec = ProcessSpec(
+        ["/bin/sh", "-c", script],
+        commands.environment(),
+        tmp_path / "log",
+        variables={"COLOUR": "red"},
+    )
+    asyncio.run(run_process(spec, id, asyncio.Event()))
+    assert spec.log.read_text() == "red\n0\n"
+
+
 def test_a_kill_also_removes_the_leftovers(tmp_path):
     for name in "ours_1", "ours_2", "theirs":
         (tmp_path / name).touch()

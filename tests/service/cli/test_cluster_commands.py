@@ -16,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from grouphead_service.cli.main import main
 from tests import commands
-from tests.service.cluster import PATIENCE, Cluster
+from tests.service.cluster import PATIENCE, Cluster, own_pid
 from tests.service.tiny_jobs import ENDLESS, assert_same_to_rounding
 
 
@@ -53,7 +53,7 @@ def test_a_job_is_submitted_cancelled_resumed_on_fewer_workers_and_downloaded(cl
     pids = {event["pid"] for event in tiny.events(2)}
     status = ask("status", job[:5], "--json")
     assert (status["state"], status["attempt"], status["priority"]) == ("running", 1, -3)
-    assert {worker["pid"] for worker in status["workers"]} == pids
+    assert {own_pid(worker["pid"]) for worker in status["workers"]} == pids
     assert len(re.findall(f"^box +cpu +held +{job} +admin", ask("devices"), re.MULTILINE)) == 2
     ask("wait", job, "--timeout", "0.1", code=1)
 

@@ -101,6 +101,16 @@ def test_work_that_takes_long_is_no_stall(job, ranks):
     assert not Watched(job).notices_in(500, *ranks)
 
 
+def test_the_time_to_start_counts_from_when_the_packages_are_installed():
+    watched = Watched(lifecycle.placed(QUEUED, [TRAINING.workers[0].slot]))
+    for is_installing, seconds in (True, 700), (False, 599):
+        watched.change(lifecycle.installing(watched.job, "a", is_installing))
+        assert not watched.notices_in(seconds)
+    watched.seconds += 1
+    [job] = watched._dog.expired([watched.job])
+    assert "--start-timeout" in job.failure.message
+
+
 def test_a_workers_silence_counts_from_its_start():
     watched = Watched(lifecycle.placed(QUEUED, [TRAINING.workers[0].slot]))
     watched.notices_in(100)

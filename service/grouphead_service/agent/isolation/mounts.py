@@ -56,9 +56,9 @@ class Policy:
         secret = [*secret, *map(Path, _KEYS), *sockets, *logins]
         trusted = [*trusted, *map(Path, _SYSTEM), *_code_folders()]
         closed = {each for path in (*secret, *trusted) for each in _holders_of_links(path)}
-        # Whoever could make a missing folder of modules would choose what is imported.
-        missing = (Path(each).absolute() for each in sys.path if not os.path.lexists(each))
-        closed |= {_real(nearest_existing(each)) for each in missing} - {*_SHARED_FOLDERS}
+        # Whoever could make a missing folder of code would choose what is run.
+        missing = (each.absolute() for each in _code_folders() if not os.path.lexists(each))
+        closed |= {_real(nearest_existing(each)) for each in missing}
         return cls(_existing(secret), _existing(trusted), _existing(homes), frozenset(closed))
 
     def is_home(self, folder: Path) -> bool:
@@ -126,7 +126,7 @@ class Mounts:
             elif path.is_dir():
                 words += ["--tmpfs", path]
                 covers.append(path)
-            else:
+            elif not path.is_char_device():  # A token may have come from /dev/stdin.
                 words += ["--ro-bind", os.devnull, path]
         for inside, outside in own.items():
             words += ["--dir", inside.parent, "--bind", outside, inside]

@@ -170,7 +170,8 @@ def _main(descriptor: str, owner: str, *packages: str) -> None:
     try:
         folder, lock = provide(packages, owner)
     except (OSError, RuntimeError) as error:
-        raise SystemExit(f"ERROR: {error}") from None
+        fix = "mend that, or give the agent or `run` another GROUPHEAD_CACHE_DIR"
+        raise SystemExit(f"ERROR: cannot make the environment: {error}; {fix}") from None
     with socket.socket(fileno=int(descriptor)) as connection, lock:
         socket.send_fds(connection, [bytes(folder)], [lock.fileno()])
 

@@ -174,9 +174,10 @@ class Sandboxes:
         home = Path(os.path.expanduser(f"~{self.account}"))  # noqa: PTH111 (it never raises)
         homes = [home, Path(os.path.expanduser("~"))]  # noqa: PTH111
         secret = [self.work_folder, caches, *self.secret, *private_paths.of_all_services()]
+        trusted = [*self.trusted]
         with suppress(RuntimeError):
-            secret.append(cache_folder(""))
-        policy = Policy.of_host(secret, self.trusted, homes)
+            trusted.append(cache_folder(""))
+        policy = Policy.of_host(secret, trusted, homes)
         mounts = Mounts(policy, stack)
         if request.working_folder.startswith("/"):
             mounts.open(Path(request.working_folder))

@@ -94,6 +94,10 @@ def _run(arguments: Namespace, fork_server: "ForkServer | None") -> ExitCode:
     with plan.open():
         with embedded_cluster(devices, deadlines, *timing, fork_server) as client:
             results.announce(plan, describe_workers(devices))
+            if job.environment and job.environment.packages:
+                output.say(
+                    f"Preparing {', '.join(job.environment.packages)}; pip writes to the log."
+                )
             status = client.submit(job, folder=plan.folder, first_step=plan.step)
             status = follow(client, status.id, job)
         if results.exit_code(status) is not ExitCode.SUCCESS:

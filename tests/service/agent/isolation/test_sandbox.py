@@ -82,7 +82,7 @@ def test_in_a_home_only_the_ordinary_folders_are_opened(lab, tmp_path):
     assert wrong(lab, allowed, refused, **request) == []
 
 
-def test_no_job_can_name_what_others_run_as_its_own(lab, tmp_path):
+def test_no_job_can_name_what_others_run_as_its_own(lab, tmp_path, monkeypatch):
     home, project = tmp_path / "home", tmp_path / "project"
     (project / "link").symlink_to(project / "lib/code")
     policy = Policy.of_host(lab.secret, (), [home])
@@ -91,6 +91,8 @@ def test_no_job_can_name_what_others_run_as_its_own(lab, tmp_path):
     assert [each for each in closed if policy.may_write(Path(each))] == []
     assert all(map(policy.may_write, (project, Path("/home/ann/cats"), Path("/dev/shm/cats"))))
     assert not Policy.of_host((), [project / "link/cert"], [home]).may_write(project)
+    monkeypatch.setenv("LD_LIBRARY_PATH", f"{project}/lib/absent")
+    assert not Policy.of_host((), (), [home]).may_write(project / "lib")
     request = {"working_folder": f"{project}/link", "snapshot_prefix": f"{project}/link/net"}
     could, notices = answer(lab, "writes('project/link/new.py')", **request)
     assert (could, len(notices)) == (False, 1)
