@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         TokenStatus,
         UserStatus,
     )
+    from grouphead_service.sweep_status import SweepStatus
 
 __all__ = [
     "Client",
@@ -25,6 +26,7 @@ __all__ = [
     "MetricSeries",
     "NotFoundError",
     "ServiceError",
+    "SweepStatus",
     "TokenStatus",
     "UnreachableError",
     "UserStatus",
@@ -35,6 +37,7 @@ _MODULES = {
     "DeviceStatus": "status",
     "JobStatus": "status",
     "MetricSeries": "status",
+    "SweepStatus": "sweep_status",
     "TokenStatus": "status",
     "UserStatus": "status",
 }

@@ -1,22 +1,19 @@
-"""The Python client of a coordinator, and how it repeats a call that gets no answer."""
+"""The Python client of a coordinator."""
 
+import json
 import secrets
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-import grpc
-
 import grouphead
-from grouphead.errors import GroupheadError, InputError, suggest
+from grouphead.errors import GroupheadError, InputError
 from grouphead.spec.files import StrPath, expand_path, open_file
 from grouphead.spec.units import parse_duration, parse_size
-from grouphead_api.connection import CALL_SECONDS, NO_ANSWER, RETRY_SECONDS, Endpoint, bearer
 from grouphead_api.v1 import admin_pb2, admin_pb2_grpc, jobs_pb2, jobs_pb2_grpc
-from grouphead_service import errors, limits, transfer
+from grouphead_service import errors, transfer
 from grouphead_service.addresses import find_endpoint, find_token
+from grouphead_service.calls import RetryingChannel, SubmitOptions, job_request, message, one_of
 from grouphead_service.status import (
     ROLE_NUMBERS,
     Condition,
@@ -29,98 +26,12 @@ from grouphead_service.status import (
     TokenStatus,
     UserStatus,
 )
+from grouphead_service.sweep_client import Sweeps
 
 if TYPE_CHECKING:
     from grouphead.spec.job import JobSpec
 
-_Message = TypeVar("_Message")
-_Response = TypeVar("_Response")
-
-_ERRORS: dict[grpc.StatusCode, type[GroupheadError]] = {
-    grpc.StatusCode.INVALID_ARGUMENT: InputError,
-    grpc.StatusCode.FAILED_PRECONDITION: errors.StateError,
-    grpc.StatusCode.ALREADY_EXISTS: errors.TakenError,
-    grpc.StatusCode.RESOURCE_EXHAUSTED: errors.BusyError,
-    grpc.StatusCode.UNAUTHENTICATED: errors.DeniedError,
-    grpc.StatusCode.PERMISSION_DENIED: errors.DeniedError,
-    grpc.StatusCode.NOT_FOUND: errors.NotFoundError,
-}
-
-_FIRST_CONTACT_SECONDS = 1.0
-
-
-class RetryingChannel:
-    """A coordinator that has once answered is waited for, for `patience` seconds at a time."""
-
-    def __init__(self, endpoint: Endpoint, token: str, patience: float) -> None:
-        self.channel = endpoint.channel()
-        self._endpoint = endpoint
-        self._metadata = bearer(token)
-        self._patience = patience
-        self._has_answered = False
-
-    def unary(
-        self,
-        method: Callable[..., _Response],
-        request: object,
-        *,
-        seconds: float = CALL_SECONDS,
-        repeatable: bool = True,
-    ) -> _Response:
-        """A call that is not `repeatable` may have taken effect though it raises."""
-        since = time.monotonic()
-        while True:
-            try:
-                response = method(request, seconds, self._metadata)
-            except grpc.RpcError as error:
-                self._pause_or_raise(error, since, repeatable)
-            else:
-                self._has_answered = True
-                return response
-
-    def stream(
-        self,
-        method: Callable[..., Iterator[_Response]],
-        request: object,
-        timeout: float | None = None,
-    ) -> Iterator[_Response]:
-        """The caller keeps `request` asking for what has not yet come. May raise TimeoutError."""
-        end = None if timeout is None else time.monotonic() + timeout
-        since = None
-        while True:
-            call: Any = method(request, end and max(end - time.monotonic(), 0), self._metadata)
-            try:
-                for response in call:
-                    self._has_answered, since = True, None
-                    yield response
-                return
-            except grpc.RpcError as error:
-                if end is not None and time.monotonic() >= end:
-                    raise TimeoutError from None
-                since = since or time.monotonic()
-                self._pause_or_raise(error, since, repeatable=True)
-            finally:
-                call.cancel()
-
-    def _pause_or_raise(self, error: grpc.RpcError, since: float, repeatable: bool) -> None:
-        code, reason, waited = error.code(), str(error.details()), time.monotonic() - since
-        trailers: dict[str, Any] = dict(error.trailing_metadata() or ())  # type: ignore[arg-type]
-        if waited + (pause := float(trailers.get("retry-after", "inf"))) < self._patience:
-            time.sleep(pause)
-        elif code not in NO_ANSWER:
-            raise _ERRORS.get(code, errors.ServiceError)(reason) from None
-        elif repeatable and waited < self._allowance:
-            time.sleep(RETRY_SECONDS)
-        else:
-            tls = "has the certificate expected" if self._endpoint.ca_file else "needs no --tls-ca"
-            raise errors.UnreachableError(
-                f"no answer from a coordinator at {self._endpoint.address} ({reason}); check the "
-                f"address, that it is running, and that it {tls}"
-            ) from None
-
-    @property
-    def _allowance(self) -> float:
-        return self._patience if self._has_answered else min(self._patience, _FIRST_CONTACT_SECONDS)
+_Value = TypeVar("_Value")
 
 
 class Client:
@@ -128,6 +39,7 @@ class Client:
 
     What is not given comes from the environment, as for the commands. Any start of a job's id will
     do. A call or stream that loses the coordinator goes on if it is back in `patience` seconds.
+    `sweeps` does for sweeps what the methods here do for jobs.
     """
 
     def __init__(
@@ -166,30 +78,20 @@ class Client:
 
         spec = job if isinstance(job, JobSpec) else grouphead.load_job(job, live_code=True)
         spec = plan_run(spec).job if check else spec
-        if spec.normalize_over == "shard" and spec.shard_size:
-            # It goes without saying, and hosts of the first release do not know the key.
-            said = spec.model_fields_set - {"normalize_over"}
-            spec = JobSpec.model_construct(**{key: getattr(spec, key) for key in said})
         inputs = gather(spec, include)
-        request = _message(
-            jobs_pb2.SubmitJobRequest,
-            spec=spec.to_wire(),
-            inputs=[file.to_message() for file in inputs],
-            working_folder=str(Path.cwd()).encode(errors="replace").decode(),
-            priority=priority,
-            key=key or secrets.token_hex(16),
-            restarts=restarts,
-            start_seconds=start_timeout,
-            stall_seconds=stall_timeout,
-        )
-        size = len(request.spec.encode())
-        limits.require_at_most(size, limits.SPEC_BYTES, "the job's bytes", "use a smaller net")
+        options = SubmitOptions(priority, restarts, start_timeout, stall_timeout)
+        request = job_request(spec, inputs, options, key or secrets.token_hex(16))
         self._upload(inputs)
         return JobStatus.from_message(self._calls.unary(self._jobs.SubmitJob, request).job)
 
     def status(self, job_id: str) -> JobStatus:
-        request = _message(jobs_pb2.GetJobRequest, job_id=job_id)
+        request = message(jobs_pb2.GetJobRequest, job_id=job_id)
         return JobStatus.from_message(self._calls.unary(self._jobs.GetJob, request).job)
+
+    def settings(self, job_id: str) -> dict[str, Any]:
+        """What the job.yaml of its output folder holds, even before it has run."""
+        request = message(jobs_pb2.GetSettingsRequest, job_id=job_id)
+        return dict(json.loads(self._calls.unary(self._jobs.GetSettings, request).settings))
 
     def jobs(
         self,
@@ -203,10 +105,10 @@ class Client:
 
         A job must have all the `tags`, and its test results meet all of `where`: "accuracy>0.9".
         """
-        numbers = [State(_choice(state, State, "a job's state")).to_message() for state in states]
+        numbers = [State(one_of(state, State, "a job's state")).to_message() for state in states]
         tags, where = _several(tags), _several(where)
         conditions = list(map(Condition.parse, where))
-        request = _message(
+        request = message(
             jobs_pb2.ListJobsRequest, states=numbers, owner=owner, tags=tags, where=where
         )
         while True:
@@ -221,7 +123,7 @@ class Client:
 
     def watch(self, job_id: str, *, timeout: float | None = None) -> Iterator[JobStatus]:
         """The job as it is, then after each change, until it has ended or TimeoutError."""
-        request = _message(jobs_pb2.WatchJobRequest, job_id=job_id)
+        request = message(jobs_pb2.WatchJobRequest, job_id=job_id)
         events: tuple[Event, ...] = ()
         for response in self._calls.stream(self._jobs.WatchJob, request, timeout):
             status = JobStatus.from_message(response.job)
@@ -237,13 +139,13 @@ class Client:
 
     def metrics(self, job_id: str, *, names: Iterable[str] = ()) -> dict[str, MetricSeries]:
         """All series so far, or those of `names`, under keys such as "test/accuracy"."""
-        request = _message(jobs_pb2.GetMetricsRequest, job_id=job_id, names=_several(names))
+        request = message(jobs_pb2.GetMetricsRequest, job_id=job_id, names=_several(names))
         found = self._calls.unary(self._jobs.GetMetrics, request).series
         return {f"{each.phase}/{each.name}": MetricSeries.from_message(each) for each in found}
 
     def losses(self, job_id: str) -> dict[int, float]:
         """The training loss by step. Past 400 rows, each is the mean of neighbouring rows."""
-        request = _message(jobs_pb2.GetLossCurveRequest, job_id=job_id)
+        request = message(jobs_pb2.GetLossCurveRequest, job_id=job_id)
         curve = self._calls.unary(self._jobs.GetLossCurve, request)
         return dict(zip(curve.steps, curve.losses, strict=True))
 
@@ -264,7 +166,7 @@ class Client:
 
     def cancel(self, job_id: str, *, force: bool = False) -> JobStatus:
         """Asks the job to checkpoint and stop, or with `force`, kills it. It does not wait."""
-        request = _message(jobs_pb2.CancelJobRequest, job_id=job_id, force=force)
+        request = message(jobs_pb2.CancelJobRequest, job_id=job_id, force=force)
         return JobStatus.from_message(self._calls.unary(self._jobs.CancelJob, request).job)
 
     def cancel_many(
@@ -299,7 +201,7 @@ class Client:
 
     def set_priority(self, job_id: str, priority: int) -> JobStatus:
         """Of a job that has not ended."""
-        request = _message(jobs_pb2.SetJobPriorityRequest, job_id=job_id, priority=priority)
+        request = message(jobs_pb2.SetJobPriorityRequest, job_id=job_id, priority=priority)
         return JobStatus.from_message(self._calls.unary(self._jobs.SetJobPriority, request).job)
 
     def resume(
@@ -328,7 +230,7 @@ class Client:
             "patience": solver_patience,
             "time_limit": seconds,
         }
-        request = _message(jobs_pb2.ResumeJobRequest, job_id=job_id, **changes)
+        request = message(jobs_pb2.ResumeJobRequest, job_id=job_id, **changes)
         response = self._calls.unary(self._jobs.ResumeJob, request, repeatable=False)
         return JobStatus.from_message(response.job)
 
@@ -346,7 +248,7 @@ class Client:
 
     def delete(self, job_id: str) -> str:
         """Removes a job that has ended, with its files, and gives its whole id."""
-        request = _message(jobs_pb2.DeleteJobRequest, job_id=job_id)
+        request = message(jobs_pb2.DeleteJobRequest, job_id=job_id)
         return self._calls.unary(self._jobs.DeleteJob, request, repeatable=False).job_id
 
     def devices(self) -> list[DeviceStatus]:
@@ -357,13 +259,13 @@ class Client:
 
     def forget_host(self, name: str) -> None:
         """Stops counting on the return of a host that is offline."""
-        request = _message(admin_pb2.ForgetHostRequest, name=name)
+        request = message(admin_pb2.ForgetHostRequest, name=name)
         self._calls.unary(self._admin.ForgetHost, request, repeatable=False)
 
     def create_token(self, name: str, role: str = "user") -> tuple[TokenStatus, str]:
         """Gives the token with its secret, which cannot be had again."""
-        number = ROLE_NUMBERS[Role(_choice(role, ROLE_NUMBERS, "a role"))]
-        request = _message(admin_pb2.CreateTokenRequest, name=name, role=number)
+        number = ROLE_NUMBERS[Role(one_of(role, ROLE_NUMBERS, "a role"))]
+        request = message(admin_pb2.CreateTokenRequest, name=name, role=number)
         response = self._calls.unary(self._admin.CreateToken, request, repeatable=False)
         return TokenStatus.from_message(response.token), response.secret
 
@@ -373,7 +275,7 @@ class Client:
 
     def revoke_token(self, id_or_name: str) -> list[TokenStatus]:
         """Revokes one token, or all of a name, and gives them. Their jobs go on."""
-        request = _message(admin_pb2.RevokeTokenRequest, id_or_name=id_or_name)
+        request = message(admin_pb2.RevokeTokenRequest, id_or_name=id_or_name)
         response = self._calls.unary(self._admin.RevokeToken, request, repeatable=False)
         return list(map(TokenStatus.from_message, response.tokens))
 
@@ -397,8 +299,8 @@ class Client:
         given = {"max_devices": max_devices, "max_priority": max_priority, "max_disk": max_disk}
         clear = [key for key, value in given.items() if _is_none(value)]
         kept = {key: value for key, value in given.items() if key not in clear}
-        changes = _message(jobs_pb2.UserLimits, weight=weight, **kept)
-        request = _message(admin_pb2.SetUserRequest, name=name, limits=changes, clear=clear)
+        changes = message(jobs_pb2.UserLimits, weight=weight, **kept)
+        request = message(admin_pb2.SetUserRequest, name=name, limits=changes, clear=clear)
         return UserStatus.from_message(self._calls.unary(self._admin.SetUser, request).user)
 
     def close(self) -> None:
@@ -413,6 +315,7 @@ class Client:
     def _use(self, calls: RetryingChannel) -> None:
         self._calls = calls
         self._jobs = jobs_pb2_grpc.JobServiceStub(calls.channel)
+        self.sweeps = Sweeps(calls, self._upload)
         self._admin = admin_pb2_grpc.AdminServiceStub(calls.channel)
 
     def _upload(self, inputs: Sequence[transfer.File]) -> None:
@@ -432,17 +335,10 @@ class Client:
         self, job_id: str, path: str, offset: int = 0, follow: bool = False
     ) -> Iterator[jobs_pb2.ReadFileResponse]:
         fields = {"job_id": job_id, "path": path, "offset": offset, "follow": follow}
-        request = _message(jobs_pb2.ReadFileRequest, **fields)
+        request = message(jobs_pb2.ReadFileRequest, **fields)
         for response in self._calls.stream(self._jobs.ReadFile, request):
             request.offset += len(response.data)
             yield response
-
-
-def _message(kind: type[_Message], **fields: Any) -> _Message:
-    try:
-        return kind(**fields)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"an argument is of the wrong type, or out of range: {error}") from None
 
 
 def _several(texts: Iterable[str]) -> list[str]:
@@ -453,14 +349,8 @@ def _is_none(value: object) -> bool:
     return isinstance(value, str) and value.strip().lower() == "none"
 
 
-def _parsed(parse: Callable[[object], _Response], value: object) -> _Response:
+def _parsed(parse: Callable[[object], _Value], value: object) -> _Value:
     try:
         return parse(value)
     except ValueError as error:
         raise InputError(str(error)) from None
-
-
-def _choice(given: str, choices: Iterable[str], what: str) -> str:
-    if (word := given.strip().lower()) not in (names := list(choices)):
-        raise InputError(f"{given!r} is not {what}; {suggest(word, names)}")
-    return word

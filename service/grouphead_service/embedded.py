@@ -13,7 +13,8 @@ from grouphead_api.v1 import jobs_pb2
 from grouphead_service.agent.agent import Agent
 from grouphead_service.agent.fork_server import ForkServer
 from grouphead_service.agent.host import AgentSettings, host_name
-from grouphead_service.client import Client, RetryingChannel
+from grouphead_service.calls import RetryingChannel
+from grouphead_service.client import Client
 from grouphead_service.coordinator.coordinator import Coordinator
 from grouphead_service.errors import UnreachableError
 from grouphead_service.rpc.server import Server

@@ -179,7 +179,7 @@ class JobStatus:
 
     `checkpoint_step` is of the newest that the coordinator holds. Times are in Unix seconds.
     `run_seconds` count toward `time_limit`, as does the running attempt, from its `start_time`.
-    A job that has `timed_out` was cancelled at that limit.
+    A job that has `timed_out` was cancelled at that limit, and one that is `halved` by its sweep.
     """
 
     id: str
@@ -205,6 +205,13 @@ class JobStatus:
     run_seconds: float = 0.0
     start_time: float | None = None
     timed_out: bool = False
+    sweep_id: str = ""
+    halved: bool = False
+
+    @property
+    def outcome(self) -> str:
+        """The state, or "halved"."""
+        return "halved" if self.halved else self.state.value
 
     def to_message(self) -> jobs_pb2.Job:
         converted: dict[str, Any] = {
@@ -247,6 +254,8 @@ class JobStatus:
             message.run_seconds,
             _optional(message, "start_time"),
             message.timed_out,
+            message.sweep_id,
+            message.halved,
         )
 
 

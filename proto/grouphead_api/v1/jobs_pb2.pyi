@@ -416,6 +416,45 @@ class GetJobResponse(_message.Message):
 Global___GetJobResponse: _TypeAlias = GetJobResponse  # noqa: Y015
 
 @_typing.final
+class GetSettingsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: _builtins.int
+    job_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        job_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["job_id", b"job_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetSettingsRequest: _TypeAlias = GetSettingsRequest  # noqa: Y015
+
+@_typing.final
+class GetSettingsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SETTINGS_FIELD_NUMBER: _builtins.int
+    settings: _builtins.str
+    """A JSON object, with what the job.yaml of its output folder holds."""
+    def __init__(
+        self,
+        *,
+        settings: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["settings", b"settings"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetSettingsResponse: _TypeAlias = GetSettingsResponse  # noqa: Y015
+
+@_typing.final
 class ListJobsRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1277,6 +1316,8 @@ class Job(_message.Message):
     RUN_SECONDS_FIELD_NUMBER: _builtins.int
     START_TIME_FIELD_NUMBER: _builtins.int
     TIMED_OUT_FIELD_NUMBER: _builtins.int
+    SWEEP_ID_FIELD_NUMBER: _builtins.int
+    HALVED_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     state: Global___JobState.ValueType
@@ -1301,6 +1342,10 @@ class Job(_message.Message):
     """When the running attempt began."""
     timed_out: _builtins.bool
     """It is CANCELLED because it reached `time_limit`."""
+    sweep_id: _builtins.str
+    """Of the sweep whose trial it is."""
+    halved: _builtins.bool
+    """It is CANCELLED because its sweep's halving stopped it."""
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Worker]:
         """The workers of that attempt, by rank. A queued job has none."""
@@ -1351,10 +1396,12 @@ class Job(_message.Message):
         run_seconds: _builtins.float = ...,
         start_time: _builtins.float | None = ...,
         timed_out: _builtins.bool = ...,
+        sweep_id: _builtins.str = ...,
+        halved: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_checkpoint_step", b"_checkpoint_step", "_end_time", b"_end_time", "_start_time", b"_start_time", "_time_limit", b"_time_limit", "checkpoint_step", b"checkpoint_step", "end_time", b"end_time", "failure", b"failure", "progress", b"progress", "start_time", b"start_time", "time_limit", b"time_limit", "waiting", b"waiting"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_checkpoint_step", b"_checkpoint_step", "_end_time", b"_end_time", "_start_time", b"_start_time", "_time_limit", b"_time_limit", "attempt", b"attempt", "batch_size", b"batch_size", "checkpoint_step", b"checkpoint_step", "checkpointed", b"checkpointed", "end_time", b"end_time", "events", b"events", "failure", b"failure", "id", b"id", "max_iter", b"max_iter", "name", b"name", "notices", b"notices", "owner", b"owner", "priority", b"priority", "progress", b"progress", "run_seconds", b"run_seconds", "start_time", b"start_time", "state", b"state", "submit_time", b"submit_time", "tags", b"tags", "time_limit", b"time_limit", "timed_out", b"timed_out", "waiting", b"waiting", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_checkpoint_step", b"_checkpoint_step", "_end_time", b"_end_time", "_start_time", b"_start_time", "_time_limit", b"_time_limit", "attempt", b"attempt", "batch_size", b"batch_size", "checkpoint_step", b"checkpoint_step", "checkpointed", b"checkpointed", "end_time", b"end_time", "events", b"events", "failure", b"failure", "halved", b"halved", "id", b"id", "max_iter", b"max_iter", "name", b"name", "notices", b"notices", "owner", b"owner", "priority", b"priority", "progress", b"progress", "run_seconds", b"run_seconds", "start_time", b"start_time", "state", b"state", "submit_time", b"submit_time", "sweep_id", b"sweep_id", "tags", b"tags", "time_limit", b"time_limit", "timed_out", b"timed_out", "waiting", b"waiting", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__checkpoint_step: _TypeAlias = _typing.Literal["checkpoint_step"]  # noqa: Y015
     _WhichOneofArgType__checkpoint_step: _TypeAlias = _typing.Literal["_checkpoint_step", b"_checkpoint_step"]  # noqa: Y015

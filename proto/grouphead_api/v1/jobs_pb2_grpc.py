@@ -62,6 +62,11 @@ class JobServiceStub(object):
                 request_serializer=grouphead__api_dot_v1_dot_jobs__pb2.GetJobRequest.SerializeToString,
                 response_deserializer=grouphead__api_dot_v1_dot_jobs__pb2.GetJobResponse.FromString,
                 _registered_method=True)
+        self.GetSettings = channel.unary_unary(
+                '/grouphead_api.v1.JobService/GetSettings',
+                request_serializer=grouphead__api_dot_v1_dot_jobs__pb2.GetSettingsRequest.SerializeToString,
+                response_deserializer=grouphead__api_dot_v1_dot_jobs__pb2.GetSettingsResponse.FromString,
+                _registered_method=True)
         self.ListJobs = channel.unary_unary(
                 '/grouphead_api.v1.JobService/ListJobs',
                 request_serializer=grouphead__api_dot_v1_dot_jobs__pb2.ListJobsRequest.SerializeToString,
@@ -161,6 +166,13 @@ class JobServiceServicer(object):
 
     def GetJob(self, request, context):
         """Gives a job with its history.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetSettings(self, request, context):
+        """Gives all of a job's settings, to its owner or an admin.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -276,6 +288,11 @@ def add_JobServiceServicer_to_server(servicer, server):
                     servicer.GetJob,
                     request_deserializer=grouphead__api_dot_v1_dot_jobs__pb2.GetJobRequest.FromString,
                     response_serializer=grouphead__api_dot_v1_dot_jobs__pb2.GetJobResponse.SerializeToString,
+            ),
+            'GetSettings': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetSettings,
+                    request_deserializer=grouphead__api_dot_v1_dot_jobs__pb2.GetSettingsRequest.FromString,
+                    response_serializer=grouphead__api_dot_v1_dot_jobs__pb2.GetSettingsResponse.SerializeToString,
             ),
             'ListJobs': grpc.unary_unary_rpc_method_handler(
                     servicer.ListJobs,
@@ -454,6 +471,33 @@ class JobService(object):
             '/grouphead_api.v1.JobService/GetJob',
             grouphead__api_dot_v1_dot_jobs__pb2.GetJobRequest.SerializeToString,
             grouphead__api_dot_v1_dot_jobs__pb2.GetJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetSettings(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/grouphead_api.v1.JobService/GetSettings',
+            grouphead__api_dot_v1_dot_jobs__pb2.GetSettingsRequest.SerializeToString,
+            grouphead__api_dot_v1_dot_jobs__pb2.GetSettingsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -59,6 +59,8 @@ class JobServiceStub:
     """
     GetJob: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.GetJobRequest, _jobs_pb2.GetJobResponse]
     """Gives a job with its history."""
+    GetSettings: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.GetSettingsRequest, _jobs_pb2.GetSettingsResponse]
+    """Gives all of a job's settings, to its owner or an admin."""
     ListJobs: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.ListJobsRequest, _jobs_pb2.ListJobsResponse]
     """Gives a page of jobs, newest first, without their notices, histories and tracebacks."""
     WatchJob: _grpc.UnaryStreamMultiCallable[_jobs_pb2.WatchJobRequest, _jobs_pb2.WatchJobResponse]
@@ -117,6 +119,8 @@ class JobServiceAsyncStub(JobServiceStub):
     """
     GetJob: _aio.UnaryUnaryMultiCallable[_jobs_pb2.GetJobRequest, _jobs_pb2.GetJobResponse]  # type: ignore[assignment]
     """Gives a job with its history."""
+    GetSettings: _aio.UnaryUnaryMultiCallable[_jobs_pb2.GetSettingsRequest, _jobs_pb2.GetSettingsResponse]  # type: ignore[assignment]
+    """Gives all of a job's settings, to its owner or an admin."""
     ListJobs: _aio.UnaryUnaryMultiCallable[_jobs_pb2.ListJobsRequest, _jobs_pb2.ListJobsResponse]  # type: ignore[assignment]
     """Gives a page of jobs, newest first, without their notices, histories and tracebacks."""
     WatchJob: _aio.UnaryStreamMultiCallable[_jobs_pb2.WatchJobRequest, _jobs_pb2.WatchJobResponse]  # type: ignore[assignment]
@@ -196,6 +200,14 @@ class JobServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_jobs_pb2.GetJobResponse, _abc.Awaitable[_jobs_pb2.GetJobResponse]]:
         """Gives a job with its history."""
+
+    @_abc_1.abstractmethod
+    def GetSettings(
+        self,
+        request: _jobs_pb2.GetSettingsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_jobs_pb2.GetSettingsResponse, _abc.Awaitable[_jobs_pb2.GetSettingsResponse]]:
+        """Gives all of a job's settings, to its owner or an admin."""
 
     @_abc_1.abstractmethod
     def ListJobs(

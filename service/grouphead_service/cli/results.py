@@ -79,6 +79,8 @@ def as_json(status: JobStatus) -> dict[str, object]:
         "run_seconds": status.run_seconds,
         "start_time": status.start_time,
         "timed_out": status.timed_out,
+        "sweep": status.sweep_id or None,
+        "halved": status.halved,
     }
 
 
@@ -112,6 +114,7 @@ def tell_cancelled(status: JobStatus) -> None:
     step = status.checkpoint_step
     saved = "no checkpoint" if step is None else f"a checkpoint of step {step}"
     how = "reached its time limit" if status.timed_out else "was cancelled"
+    how = "was stopped by its sweep" if status.halved else how
     output.say(f"Job {status.id} {how} at step {status.progress.step}, with {saved}.")
     output.say(f"To go on: grouphead resume {status.id}")
 

@@ -39,6 +39,7 @@ def summary(status: JobStatus) -> list[str]:
     sections = {
         "job": [f"{status.id} ({status.name}) of {status.owner}, priority {status.priority}"],
         "state": [state],
+        "sweep": [status.sweep_id + ", which stopped it" * status.halved] * bool(status.sweep_id),
         "queue": [f"place {status.waiting.place}"]
         if status.waiting and status.waiting.place
         else [],

@@ -5,16 +5,18 @@ import logging
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from grouphead.errors import InputError, suggest
+from grouphead.spec.job import JobSpec
 from grouphead.spec.units import format_size
 from grouphead_api.v1 import jobs_pb2
 from grouphead_service import limits, transfer
 from grouphead_service.auth.tokens import Caller
 from grouphead_service.coordinator.coordinator import Coordinator
 from grouphead_service.errors import BusyError, DeniedError, StateError, TakenError
-from grouphead_service.jobs import admission, lifecycle
+from grouphead_service.jobs import admission, halving, lifecycle
 from grouphead_service.jobs.shares import devices_of
 from grouphead_service.status import (
     Condition,
@@ -51,7 +53,7 @@ class UserActions:
     def status(self, caller: Caller, job: Job) -> JobStatus:
         """Only the owner sees what may quote the job's code and logs."""
         status = self._coordinator.status(job)
-        return status if caller.owns(job) else replace(_brief(status), events=status.events)
+        return status if caller.owns(job) else replace(brief(status), events=status.events)
 
     def page(
         self,
@@ -78,7 +80,7 @@ class UserActions:
         before = int(token or 2**62)
         ids = self._store.ids(states, owner, before, size + 1, tags, conditions, matches)
         jobs = [self._jobs.job(job_id) for job_id in ids[:size]]
-        statuses = [_brief(self._coordinator.status(job)) for job in jobs]
+        statuses = [brief(self._coordinator.status(job)) for job in jobs]
         return statuses, str(jobs[-1].number) if len(ids) > size else ""
 
     async def series(self, caller: Caller, job_id: str) -> Sequence[MetricSeries]:
@@ -87,6 +89,11 @@ class UserActions:
         path = self._files().output(job, transfer.METRICS)
         found = await self._coordinator.series.read(path, job.batch_size)
         return found if caller.owns(job) else tuple(filter(_is_public, found))
+
+    async def settings(self, caller: Caller, job_id: str) -> Mapping[str, Any]:
+        """What its job.yaml holds, from the store, since a job that has not run has no files."""
+        job = self.owned(caller, job_id, "read the settings of")
+        return await asyncio.to_thread(_resolved, self._store.spec(job)[0])
 
     async def missing_inputs(self, caller: Caller, digests: Sequence[str]) -> list[str]:
         limits.require_at_most(len(digests), limits.INPUT_FILES, "files to upload", "upload fewer")
@@ -182,7 +189,7 @@ class UserActions:
                 f"job {job.id} has trained weights but no checkpoint, so a resume would start from "
                 "nothing, and replace them; download them, and submit a job with --set weights=FILE"
             )
-        job = self._jobs.change(lifecycle.resumed(job, caller.name), spec)
+        job = self._jobs.change(lifecycle.resumed(halving.spared(job), caller.name), spec)
         if weights_step(weights) is None:
             # Release 0.1.0 noted no step, so its weights would pass for the newest.
             weights.unlink(missing_ok=True)
@@ -272,9 +279,16 @@ class UserActions:
             return self._files().claim_inputs(caller.name, digests)
         return await asyncio.to_thread(self._files().claim_inputs, caller.name, digests)
 
-    def _require_room_in_queue(self) -> None:
-        if len(self._jobs.queue) >= limits.QUEUED_JOBS:
+    def _require_room_in_queue(self, jobs: int = 1) -> None:
+        if len(self._jobs.queue) + jobs > limits.QUEUED_JOBS:
             raise BusyError(f"the queue is full, with {limits.QUEUED_JOBS:,} jobs; try later")
+
+
+@lru_cache(32)
+def _resolved(spec: str) -> Mapping[str, Any]:
+    from grouphead.formats.job_files import resolved_job  # Here, since it loads NumPy.
+
+    return resolved_job(JobSpec.from_wire(spec))
 
 
 def _is_public(series: MetricSeries) -> bool:
@@ -283,7 +297,7 @@ def _is_public(series: MetricSeries) -> bool:
     return series.name in ("loss", "images_per_second")
 
 
-def _brief(status: JobStatus) -> JobStatus:
+def brief(status: JobStatus) -> JobStatus:
     failure = status.failure and replace(status.failure, detail="")
     progress = replace(status.progress, data_summary="")
     return replace(status, progress=progress, notices=(), events=(), failure=failure)

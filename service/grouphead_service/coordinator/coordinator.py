@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from grouphead.errors import InputError
 from grouphead_service.auth.tokens import Tokens
+from grouphead_service.coordinator.halver import Halver
 from grouphead_service.errors import BusyError
 from grouphead_service.files.disk_use import DiskUse
 from grouphead_service.files.storage import JobFiles
@@ -19,6 +20,7 @@ from grouphead_service.jobs import lifecycle
 from grouphead_service.jobs.attempts import Attempts
 from grouphead_service.jobs.scheduler import Reclaim, carried_out, schedule
 from grouphead_service.jobs.shares import Shares, measure
+from grouphead_service.jobs.sweeps import SweepTable
 from grouphead_service.jobs.table import JobTable
 from grouphead_service.jobs.waiting import DeviceCounts, QueueView
 from grouphead_service.jobs.watchdog import Clock, JobWatchdog
@@ -54,6 +56,8 @@ class Coordinator:
         self.files = files
         self.tokens = Tokens(store)
         self.jobs = JobTable(store, settings.sharing.half_life)
+        self.sweeps = SweepTable(store, self.jobs)
+        self.halver = files and Halver(store, self.jobs, self.sweeps, files)
         self.limits = store.users()
         self.disk = DiskUse(store, self.jobs, files)
         self.attempts = Attempts(self.jobs)
@@ -72,6 +76,7 @@ class Coordinator:
 
     async def run(self) -> None:
         chores = [self.files.keep_tidy(self.store)] if self.files else []
+        chores += [self.halver.run()] if self.halver else []
         await race(self._keep_time(), self._keep_scheduling(), self._keep_reviewing(), *chores)
 
     def require_files(self) -> JobFiles:

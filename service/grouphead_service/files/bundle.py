@@ -12,8 +12,10 @@ from grouphead_service import limits, transfer
 from grouphead_service.transfer import File
 
 
-def gather(job: JobSpec, include: Iterable[StrPath] = ()) -> list[File]:
-    """Each file's `path` is its absolute one, less the first "/"."""
+def gather(
+    job: JobSpec, include: Iterable[StrPath] = (), known: dict[Path, File] | None = None
+) -> list[File]:
+    """Each `path` is the absolute one, less its first "/". Jobs may share what is `known`."""
     paths = dict.fromkeys(Path(each).absolute() for each in (*job.weight_files, *job.model_files))
     for path in _chosen(job, include):
         paths[path] = None
@@ -26,7 +28,9 @@ def gather(job: JobSpec, include: Iterable[StrPath] = ()) -> list[File]:
     sizes = {path: _size(path) for path in paths}
     total = sum(sizes.values())
     limits.require_at_most(total, limits.INPUT_BYTES, "bytes to upload", "leave data sets out")
-    return [_measure(path, size) for path, size in sizes.items()]
+    known = {} if known is None else known
+    known |= {path: _measure(path, size) for path, size in sizes.items() if path not in known}
+    return [known[path] for path in sizes]
 
 
 def _chosen(job: JobSpec, include: Iterable[StrPath]) -> Iterator[Path]:

@@ -3,7 +3,7 @@
 import bisect
 import re
 import time
-from collections.abc import AsyncGenerator, Callable, Collection, Iterable
+from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from operator import attrgetter
@@ -15,7 +15,8 @@ from grouphead_service.jobs.shares import account_of, charged
 from grouphead_service.settings import Sharing
 from grouphead_service.status import State
 from grouphead_service.store.database import Store
-from grouphead_service.store.records import Demand, Job, Submission, Usage
+from grouphead_service.store.records import Demand, Job, Submission, Sweep, Usage
+from grouphead_service.sweep_status import is_sweep_id
 from grouphead_service.tasks import Changes
 
 Listener = Callable[[Job | None, Job], None]
@@ -93,6 +94,10 @@ class JobTable:
         if not start:
             raise InputError("the job's id is empty; `grouphead list` shows the ids")
         ids = self._store.ids_beginning(start, 4) if re.fullmatch("[0-9a-f]{,64}", start) else []
+        if not ids and is_sweep_id(start) and self._store.sweeps_beginning(start, 1):
+            raise InputError(
+                f"{start} is a sweep, not a job; `grouphead status {start}` lists its jobs"
+            )
         if not ids:
             raise NotFoundError(f'there is no job "{text[:64]}"; `grouphead list` shows the ids')
         if len(ids) > 1:
@@ -112,6 +117,16 @@ class JobTable:
         self._store.add_job(job, submission)
         self._last_number = job.number
         return self._apply(None, job)
+
+    def add_sweep(self, sweep: Sweep, trials: Sequence[tuple[Job, Submission]]) -> None:
+        numbered = [
+            (stamped(None, replace(job, number=number), sweep.submit_time), submission)
+            for number, (job, submission) in enumerate(trials, self._last_number + 1)
+        ]
+        self._store.add_sweep(sweep, numbered)
+        self._last_number += len(trials)
+        for job, _ in numbered:
+            self._apply(None, job)
 
     def change(self, job: Job, spec: str | None = None) -> Job:
         before = self.job(job.id)

@@ -1,6 +1,7 @@
 # ruff: noqa: N802 (gRPC finds a handler by the name of its RPC)
 
 import asyncio
+import json
 import math
 from collections.abc import AsyncIterator
 from contextlib import aclosing
@@ -43,6 +44,12 @@ class JobService(jobs_pb2_grpc.JobServiceServicer):
 
     async def GetJob(self, request: jobs.GetJobRequest, context: object) -> jobs.GetJobResponse:
         return jobs.GetJobResponse(job=self._message(self._jobs.find(request.job_id)))
+
+    async def GetSettings(
+        self, request: jobs.GetSettingsRequest, context: object
+    ) -> jobs.GetSettingsResponse:
+        settings = await self._actions.settings(CALLER.get(), request.job_id)
+        return jobs.GetSettingsResponse(settings=await asyncio.to_thread(json.dumps, settings))
 
     async def ListJobs(
         self, request: jobs.ListJobsRequest, context: object

@@ -7,7 +7,7 @@ from dataclasses import replace
 import grpc
 
 from grouphead_api.connection import COMMON_OPTIONS
-from grouphead_api.v1 import admin_pb2_grpc, cluster_pb2_grpc, jobs_pb2_grpc
+from grouphead_api.v1 import admin_pb2_grpc, cluster_pb2_grpc, jobs_pb2_grpc, sweeps_pb2_grpc
 from grouphead_service.addresses import Address
 from grouphead_service.auth.guard import Guard
 from grouphead_service.coordinator.coordinator import Coordinator
@@ -15,6 +15,7 @@ from grouphead_service.errors import ServiceError
 from grouphead_service.rpc.admin import AdminService
 from grouphead_service.rpc.agents import AgentService
 from grouphead_service.rpc.jobs import JobService
+from grouphead_service.rpc.sweeps import SweepService
 from grouphead_service.rpc.workers import WorkerService
 from grouphead_service.status import Role
 from grouphead_service.tasks import in_background
@@ -23,6 +24,7 @@ ANY_LOOPBACK_PORT = Address("127.0.0.1", 0)
 
 _ROLES: dict[str, Collection[Role] | None] = {
     "grouphead_api.v1.JobService": (Role.USER, Role.ADMIN),
+    "grouphead_api.v1.SweepService": (Role.USER, Role.ADMIN),
     "grouphead_api.v1.AdminService": (Role.ADMIN,),
     "grouphead_api.v1.AgentService": (Role.AGENT,),
     "grouphead_api.v1.WorkerService": (Role.WORKER,),
@@ -48,6 +50,7 @@ class Server:
         self.guard = Guard(coordinator.tokens, coordinator.settings.calls_per_second, _ROLES)
         self._server = server = grpc.aio.server(interceptors=[self.guard], options=_OPTIONS)
         jobs_pb2_grpc.add_JobServiceServicer_to_server(JobService(coordinator), server)
+        sweeps_pb2_grpc.add_SweepServiceServicer_to_server(SweepService(coordinator), server)
         admin_pb2_grpc.add_AdminServiceServicer_to_server(AdminService(coordinator), server)
         cluster_pb2_grpc.add_AgentServiceServicer_to_server(AgentService(coordinator), server)
         cluster_pb2_grpc.add_WorkerServiceServicer_to_server(WorkerService(coordinator), server)

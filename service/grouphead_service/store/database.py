@@ -19,10 +19,10 @@ from grouphead_service.disk import sync_path
 from grouphead_service.errors import BusyError
 from grouphead_service.status import Condition, Role, State, TokenStatus, UserLimits
 from grouphead_service.store.migrations import migrate
-from grouphead_service.store.records import AttemptId, HostRecord, Job, Submission, Usage
+from grouphead_service.store.records import AttemptId, HostRecord, Job, Submission, Sweep, Usage
 from grouphead_service.transfer import File
 
-_Record = TypeVar("_Record", Job, HostRecord, UserLimits)
+_Record = TypeVar("_Record", Job, Sweep, HostRecord, UserLimits)
 
 _schema: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
 
@@ -62,22 +62,15 @@ class Store:
 
     def add_job(self, job: Job, submission: Submission) -> None:
         with self._transaction() as database:
-            database.execute(
-                "INSERT INTO jobs VALUES (?, ?, ?, ?, ?)",
-                (job.number, job.id, job.owner, job.state, _encode(job)),
-            )
-            request = submission.key, submission.fingerprint, submission.working_folder
-            database.execute(
-                "INSERT INTO submissions VALUES (?, ?, ?, ?, ?, ?)",
-                (job.number, job.owner, *request, submission.spec),
-            )
-            database.executemany(
-                "INSERT INTO inputs VALUES (?, ?, ?, ?)",
-                ((job.number, file.path, file.size, file.sha256) for file in submission.inputs),
-            )
-            tags = ((job.number, tag) for tag in set(job.tags))
-            database.executemany("INSERT INTO tags VALUES (?, ?)", tags)
-            database.execute("INSERT INTO output_sizes VALUES (?, 0)", (job.number,))
+            _insert_job(database, job, submission)
+
+    def add_sweep(self, sweep: Sweep, trials: Sequence[tuple[Job, Submission]]) -> None:
+        with self._transaction() as database:
+            row = sweep.id, sweep.owner, sweep.key, _encode(sweep)
+            database.execute("INSERT INTO sweeps VALUES (NULL, ?, ?, ?, ?)", row)
+            for job, submission in trials:
+                _insert_job(database, job, submission)
+                database.execute("INSERT INTO trials VALUES (?, ?)", (job.number, sweep.id))
 
     def save_job(self, job: Job, spec: str | None = None, usage: Usage | None = None) -> None:
         """Also revokes the tokens of the job's workers, if their attempt is over."""
@@ -201,6 +194,41 @@ class Store:
         with self._transaction() as database:
             database.executemany(query, zip(sizes.values(), sizes, strict=True))
 
+    def save_sweep(self, sweep: Sweep) -> None:
+        with self._transaction() as database:
+            query = "UPDATE sweeps SET record = ? WHERE id = ?"
+            database.execute(query, (_encode(sweep), sweep.id))
+
+    def delete_sweep(self, sweep: Sweep) -> None:
+        """It must have no trials left."""
+        with self._transaction() as database:
+            database.execute("DELETE FROM sweeps WHERE id = ?", (sweep.id,))
+
+    def sweeps(self, owner: str, before: int, limit: int) -> list[tuple[int, Sweep]]:
+        """With their numbers, which are below `before`, newest first. No owner means any."""
+        query = "SELECT number, record FROM sweeps WHERE number < ? AND ? IN (owner, '')"
+        values = before, owner, limit
+        rows = self._database.execute(f"{query} ORDER BY number DESC LIMIT ?", values)
+        return [(number, _decode(Sweep, record)) for number, record in rows]
+
+    def sweeps_beginning(self, start: str, limit: int) -> list[Sweep]:
+        return self._sweeps("id >= ? AND id < ? ORDER BY id LIMIT ?", start, f"{start}~", limit)
+
+    def sweep_with_key(self, owner: str, key: str) -> Sweep | None:
+        return next(iter(self._sweeps("owner = ? AND key = ?", owner, key)), None)
+
+    def unsettled_sweeps(self) -> list[Sweep]:
+        """Those in which a trial has not ended, or none has succeeded."""
+        return self._sweeps(
+            "id IN (SELECT sweep_id FROM trials JOIN jobs ON job = number GROUP BY sweep_id "
+            "HAVING max(state IN ('queued', 'running')) OR NOT max(state = 'succeeded'))"
+        )
+
+    def trials(self, sweep: Sweep) -> list[str]:
+        """Their ids, oldest first."""
+        query = "SELECT id FROM trials JOIN jobs ON job = number WHERE sweep_id = ? ORDER BY job"
+        return [each for (each,) in self._database.execute(query, (sweep.id,))]
+
     def owners(self) -> list[str]:
         return [owner for (owner,) in self._database.execute("SELECT DISTINCT owner FROM jobs")]
 
@@ -256,6 +284,10 @@ class Store:
         rows = self._database.execute("SELECT record FROM hosts ORDER BY name")
         return [_decode(HostRecord, record) for (record,) in rows]
 
+    def _sweeps(self, condition: str, *values: object) -> list[Sweep]:
+        rows = self._database.execute(f"SELECT record FROM sweeps WHERE {condition}", values)
+        return [_decode(Sweep, record) for (record,) in rows]
+
     def _row(self, query: str, *values: object) -> Any:
         return self._database.execute(query, values).fetchone()
 
@@ -270,7 +302,26 @@ class Store:
             ) from None
 
 
-def _encode(record: Job | HostRecord | UserLimits) -> str:
+def _insert_job(database: sqlite3.Connection, job: Job, submission: Submission) -> None:
+    database.execute(
+        "INSERT INTO jobs VALUES (?, ?, ?, ?, ?)",
+        (job.number, job.id, job.owner, job.state, _encode(job)),
+    )
+    request = submission.key, submission.fingerprint, submission.working_folder
+    database.execute(
+        "INSERT INTO submissions VALUES (?, ?, ?, ?, ?, ?)",
+        (job.number, job.owner, *request, submission.spec),
+    )
+    database.executemany(
+        "INSERT INTO inputs VALUES (?, ?, ?, ?)",
+        ((job.number, file.path, file.size, file.sha256) for file in submission.inputs),
+    )
+    tags = ((job.number, tag) for tag in set(job.tags))
+    database.executemany("INSERT INTO tags VALUES (?, ?)", tags)
+    database.execute("INSERT INTO output_sizes VALUES (?, 0)", (job.number,))
+
+
+def _encode(record: Job | Sweep | HostRecord | UserLimits) -> str:
     """It needs no schema, so `run` builds none as it starts. A loss of NaN is kept."""
     reported_again = {"progress": {"data_summary"}}
     return to_json(record, inf_nan_mode="constants", exclude=reported_again).decode()

@@ -91,6 +91,19 @@ _VERSION_2 = (
         job INTEGER PRIMARY KEY REFERENCES jobs ON DELETE CASCADE,
         bytes INTEGER NOT NULL
     );
+    CREATE TABLE sweeps (
+        number INTEGER PRIMARY KEY,
+        id TEXT NOT NULL UNIQUE,
+        owner TEXT NOT NULL,
+        key TEXT,
+        record TEXT NOT NULL,
+        UNIQUE (owner, key)
+    );
+    CREATE TABLE trials (
+        job INTEGER PRIMARY KEY REFERENCES jobs ON DELETE CASCADE,
+        sweep_id TEXT NOT NULL REFERENCES sweeps (id)
+    );
+    CREATE INDEX trials_by_sweep ON trials (sweep_id);
     """,
     _index_results,
 )

@@ -17,6 +17,7 @@ from grouphead_service.status import (
     Waiting,
     WorkerStatus,
 )
+from grouphead_service.sweep_status import Goal, Halving
 from grouphead_service.transfer import File
 
 
@@ -143,6 +144,36 @@ class JobOptions:
 
 
 @dataclass(frozen=True)
+class Sweep:
+    """`fingerprint` tells a repeat of its request from another."""
+
+    id: str
+    name: str
+    owner: str
+    metric: str
+    goal: Goal
+    halving: Halving | None = None
+    key: str | None = None
+    fingerprint: str = ""
+    submit_time: float = 0.0
+    is_cancelled: bool = False
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A job's part in a sweep. `parameters` are JSON, and `results` are by round of halving.
+
+    It was stopped in round `halved_in`, which counts from 1. Once resumed, it `is_spared`.
+    """
+
+    sweep_id: str
+    parameters: str = "{}"
+    results: tuple[float, ...] = ()
+    halved_in: int | None = None
+    is_spared: bool = False
+
+
+@dataclass(frozen=True)
 class Job:
     """All of a job but its spec and inputs, which are large.
 
@@ -176,6 +207,11 @@ class Job:
     tags: tuple[str, ...] = ()
     turn_time: float | None = None
     run_seconds: float = 0.0
+    trial: Trial | None = None
+
+    @property
+    def is_halved(self) -> bool:
+        return self.state is State.CANCELLED and bool(self.trial and self.trial.halved_in)
 
     @property
     def attempt_id(self) -> AttemptId:
@@ -236,6 +272,8 @@ class Job:
             self.run_seconds,
             self.attempt.start_time if self.phase else None,
             self.state is State.CANCELLED and self.attempt.intent is Intent.TIME_LIMIT,
+            self.trial.sweep_id if self.trial else "",
+            self.is_halved,
         )
 
 

@@ -11,6 +11,7 @@ import socket
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,7 @@ from grouphead_service.auth.tokens import Caller
 from grouphead_service.errors import NotFoundError
 from grouphead_service.files.series import SeriesReader
 from grouphead_service.status import (
+    BestResult,
     Condition,
     Failure,
     FailureKind,
@@ -82,6 +84,13 @@ class FolderRuns(Runs):
         if path is None or any(part.startswith(".") for part in name.split("/")):
             raise NotFoundError(f'the run has no file "{name}"')
         return path
+
+    def everything(self) -> list[tuple[Path, JobStatus, Mapping[str, Any]]]:
+        """Each run's path from the top folder, its status and its settings."""
+        return [
+            (folder.relative_to(self._top), self._status(job_id, folder), self._settings(folder))
+            for job_id, folder in self._scan().items()
+        ]
 
     async def _folder(self, job_id: str) -> Path:
         if job_id not in self._folders or not self._folders[job_id].is_dir():
@@ -142,6 +151,8 @@ class FolderRuns(Runs):
         max_iter = _whole(solver.get("max_iter")) if isinstance(solver, dict) else 0
         max_iter = max_iter or self._counted_steps(folder)
         progress = _progress(metrics, _modified(metrics), batch_size) if metrics else Progress()
+        if isinstance(solver, dict) and solver.get("keep_best"):
+            progress = replace(progress, best=self._best(folder))
         log = self._file(folder, transfer.log_path(0))
         written, state, failure = max(_modified(metrics), _modified(log)), State.CANCELLED, None
         if _is_running(self._file(folder, LOCK), written):
@@ -166,6 +177,14 @@ class FolderRuns(Runs):
             end_time=written if state.has_ended else None,
             tags=tuple(map(str, tags)) if isinstance(tags, list) else (),
         )
+
+    def _best(self, folder: Path) -> BestResult | None:
+        with suppress(ValueError, KeyError, OSError):
+            if path := self._file(folder, transfer.BEST):
+                with glance_at(path) as file:
+                    said = file.metadata() or {}
+                return BestResult(said["best_output"], float(said["best_value"]), int(said["step"]))
+        return None
 
     def _counted_steps(self, folder: Path) -> int:
         """Of a job that counts in epochs."""

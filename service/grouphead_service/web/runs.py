@@ -3,12 +3,9 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, Protocol
 
-from grouphead.formats.job_files import resolved_job
-from grouphead.spec.job import JobSpec
 from grouphead.spec.solver import SolverSpec
 from grouphead_service.auth.tokens import Caller
 from grouphead_service.coordinator.actions import UserActions
@@ -78,9 +75,7 @@ class ClusterRuns:
         return await self._actions.series(caller, job_id)
 
     async def settings(self, caller: Caller, job_id: str) -> Mapping[str, Any]:
-        """From the store, since a job that has not yet run has no files."""
-        job = self._actions.owned(caller, job_id, "read the settings of")
-        return await asyncio.to_thread(_from_wire, self._coordinator.store.spec(job)[0])
+        return await self._actions.settings(caller, job_id)
 
     async def files(self, caller: Caller, job_id: str) -> Mapping[str, int]:
         job = self._actions.owned(caller, job_id, "download from")
@@ -103,8 +98,3 @@ def without_defaults(job: Mapping[str, Any]) -> dict[str, Any]:
         return dict(job)
     kept = {k: v for k, v in solver.items() if k in least or v != defaults.get(k)}
     return {**job, "solver": kept}
-
-
-@lru_cache(32)
-def _from_wire(spec: str) -> Mapping[str, Any]:
-    return resolved_job(JobSpec.from_wire(spec))

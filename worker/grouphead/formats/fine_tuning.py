@@ -17,7 +17,13 @@ import numpy as np
 from grouphead.errors import InputError
 from grouphead.formats.data_paths import resolve_data
 from grouphead.formats.net_files import SearchPath, net_document
-from grouphead.formats.pretrained import open_pretrained, with_classes, with_layers, with_settings
+from grouphead.formats.pretrained import (
+    once,
+    open_pretrained,
+    with_classes,
+    with_layers,
+    with_settings,
+)
 from grouphead.formats.pretrained_model import Pretrained
 from grouphead.formats.weights import Weights, write_weights
 from grouphead.host.environment import cache_folder
@@ -158,7 +164,9 @@ def _with_weights(job: Document, weights: Weights, origin: Origin) -> Document:
     """The job's own `weights` come later, and so replace the model's."""
     if not weights:
         return job
-    files = [Document(str(_cached(weights, origin)), origin)]
+    # The model is remembered for as long as this key, so its arrays keep their ids.
+    key = tuple((name, *map(id, blobs)) for name, blobs in weights.items())
+    files = [Document(str(once(key, lambda: _cached(weights, origin))), origin)]
     if (given := job.value.get("weights")) is not None:
         own = job.at("weights")
         files += [own.at(i) for i in range(len(given))] if isinstance(given, list) else [own]

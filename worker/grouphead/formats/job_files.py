@@ -37,18 +37,27 @@ def load_job(path: StrPath, overrides: Sequence[str] = (), *, live_code: bool = 
     A Caffe solver file stands for the job that `grouphead import` makes of it. The job.yaml of an
     output folder gets the code that its run kept, or with `live_code` the files that it names.
     """
-    return _load_job(path, overrides, live_code, needs_weights=True)
+    return _load_job(path, _parsed(overrides), live_code, needs_weights=True)
 
 
 def load_job_to_train(path: StrPath, overrides: Sequence[str], may_resume: bool) -> JobSpec:
     """A checkpoint may make the starting weights needless, so a resume's plan looks for those."""
-    return _load_job(path, overrides, live_code=True, needs_weights=not may_resume)
+    return _load_job(path, _parsed(overrides), live_code=True, needs_weights=not may_resume)
+
+
+def load_changed_job(path: StrPath, overrides: Sequence[Override]) -> JobSpec:
+    """For changes that were written in another file, whose lines the errors then name."""
+    return _load_job(path, overrides, live_code=True, needs_weights=True)
+
+
+def _parsed(overrides: Sequence[str]) -> list[Override]:
+    return list(map(Override.parse, [overrides] if isinstance(overrides, str) else overrides))
 
 
 def _load_job(
-    path: StrPath, overrides: Sequence[str], live_code: bool, needs_weights: bool
+    path: StrPath, overrides: Sequence[Override], live_code: bool, needs_weights: bool
 ) -> JobSpec:
-    path, overrides = expand_path(path), [overrides] if isinstance(overrides, str) else overrides
+    path = expand_path(path)
     if not is_caffe_solver(path):
         document = _read_document(path)
         kept = None if live_code else _kept_code(document, path, overrides)
@@ -83,10 +92,10 @@ def resolved_job(job: JobSpec) -> dict[str, Any]:
     return {"format_version": FORMAT_VERSION} | written
 
 
-def _kept_code(job: Document, path: Path, overrides: Sequence[str]) -> "KeptCode | None":
+def _kept_code(job: Document, path: Path, overrides: Sequence[Override]) -> "KeptCode | None":
     """Whoever sets a `python_path` wants the code that is there."""
     is_a_runs = path.name == "job.yaml" and "format_version" in job.value
-    if not is_a_runs or any("python_path" in Override.parse(each).path for each in overrides):
+    if not is_a_runs or any("python_path" in each.path for each in overrides):
         return None
     from grouphead.formats.kept_code import code_for_weights, find_kept_code
 
@@ -97,12 +106,12 @@ def _kept_code(job: Document, path: Path, overrides: Sequence[str]) -> "KeptCode
 def _read_job(
     document: Document,
     path: Path,
-    overrides: Sequence[str],
+    overrides: Sequence[Override],
     needs_weights: bool,
     kept: "KeptCode | None" = None,
 ) -> JobSpec:
     net_overrides = []
-    for override in map(Override.parse, overrides):
+    for override in overrides:
         if override.path[:2] == ("net", "layer_types") and isinstance(
             document.value.get("net"), str
         ):

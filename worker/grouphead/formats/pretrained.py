@@ -1,10 +1,12 @@
 """A net that starts from a pretrained model: a hub's, a folder's or an ONNX file's."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from grouphead.errors import InputError, Location, suggest
 from grouphead.formats.data_paths import input_path
@@ -21,6 +23,9 @@ if TYPE_CHECKING:
 
 _HUB = "hf://"
 
+_Value = TypeVar("_Value")
+_REMEMBERED: ContextVar[dict[Hashable, Any] | None] = ContextVar("remembered", default=None)
+
 
 class PretrainedNet(Spec):
     """A net that starts from a trained model, with `layers` added after its own.
@@ -36,6 +41,26 @@ class PretrainedNet(Spec):
     name: str | None = None
     freeze: Repeated[Name] = ()
     python_path: Repeated[Name] = ()
+
+
+@contextmanager
+def reading_models_once() -> Iterator[None]:
+    """For loading many jobs that start from the same model."""
+    token = _REMEMBERED.set({})
+    try:
+        yield
+    finally:
+        _REMEMBERED.reset(token)
+
+
+def once(key: Hashable, make: Callable[[], _Value]) -> _Value:
+    """Outside `reading_models_once`, it makes the value each time."""
+    if (remembered := _REMEMBERED.get()) is None:
+        return make()
+    if key not in remembered:
+        remembered[key] = make()
+    value: _Value = remembered[key]
+    return value
 
 
 def names_model(written: str, folder: Path = Path()) -> bool:
@@ -74,7 +99,8 @@ def load_pretrained(source: NetSource) -> "Pretrained | None":
 def open_pretrained(net: Document, folder: Path) -> tuple[PretrainedNet, "Pretrained"]:
     """The settings in `net`, and the model that they name, as its files have it."""
     spec = validate(PretrainedNet, net.with_text("pretrained", "name").value, net.origin)
-    return spec, read_pretrained(spec.pretrained, net.origin.at("pretrained"), folder)
+    name, origin = spec.pretrained, net.origin.at("pretrained")
+    return spec, once((name, folder), lambda: read_pretrained(name, origin, folder))
 
 
 def read_pretrained(

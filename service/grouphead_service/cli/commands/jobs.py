@@ -8,11 +8,12 @@ import sys
 from argparse import ArgumentParser, Namespace
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
-from grouphead.errors import GroupheadError
+from grouphead.errors import GroupheadError, InputError
 from grouphead_service.cli import options, output
 from grouphead_service.cli.exit_codes import ExitCode, for_error
-from grouphead_service.errors import ServiceError
+from grouphead_service.errors import DeniedError, NotFoundError, ServiceError
 
 _LIST_HEADER = ("ID", "NAME", "OWNER", "STATE", "STEP", "LOSS", "WORKERS", "SUBMITTED")
 _TABLE_ROWS = 50
@@ -20,8 +21,12 @@ _TEST_COLUMNS = 3
 
 
 def add_submit_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("job", type=Path, metavar="JOB", help="the job file")
+    add_queueing_arguments(parser)
+
+
+def add_queueing_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("job", type=Path, metavar="JOB", help="the job file")
     add("--workers", type=options.count, metavar="N", help="train on exactly N workers")
     add("--device", type=options.device, metavar="D", help="auto, cpu or cuda")
     add("--set", action="append", default=[], metavar="a.b=v", help="change a field of the job")
@@ -39,7 +44,7 @@ def add_submit_arguments(parser: ArgumentParser) -> None:
         metavar="PATH",
         help="also upload this file or folder",
     )
-    add("--key", help="queue the job only once, however often it is submitted with this key")
+    add("--key", help="queue it only once, however often it is submitted with this key")
     add("--restarts", type=options.whole_number, metavar="N", help="restarts after faults")
     add(
         "--start-timeout",
@@ -57,20 +62,17 @@ def add_submit_arguments(parser: ArgumentParser) -> None:
     parser.set_defaults(gpus=None)
 
 
+def queueing_options(arguments: Namespace) -> dict[str, Any]:
+    names = "priority", "key", "include", "restarts", "start_timeout", "stall_timeout"
+    return {name: getattr(arguments, name) for name in names}
+
+
 def execute_submit(arguments: Namespace) -> ExitCode:
     from grouphead_service.cli import results
 
     with options.connect(arguments) as client:
         job = options.load_job(arguments)
-        status = client.submit(
-            job,
-            priority=arguments.priority,
-            key=arguments.key,
-            include=arguments.include,
-            restarts=arguments.restarts,
-            start_timeout=arguments.start_timeout,
-            stall_timeout=arguments.stall_timeout,
-        )
+        status = client.submit(job, **queueing_options(arguments))
     output.say(
         f"Submitted {status.name}: batch_size {job.batch_size}, shard_size {job.samples_per_shard}"
     )
@@ -86,6 +88,7 @@ def add_list_arguments(parser: ArgumentParser) -> None:
         default=[],
         help="list only jobs in these states, such as queued,running",
     )
+    add("--sweeps", action="store_true", help="list sweeps, in place of jobs")
     add("--owner", metavar="NAME", help="list only this user's jobs")
     add("--tag", action="append", default=[], help="list only jobs that have all of these tags")
     add(
@@ -106,12 +109,16 @@ def add_list_arguments(parser: ArgumentParser) -> None:
 
 
 def execute_list(arguments: Namespace) -> ExitCode:
-    from grouphead_service.cli import results
+    from grouphead_service.cli import results, sweeps
     from grouphead_service.status import Condition
 
     tags = options.names(",".join(arguments.tag))
     states = " ".join(arguments.state).replace(",", " ").split()
     limit = arguments.limit or (None if arguments.all or arguments.json else _TABLE_ROWS)
+    if arguments.sweeps:
+        if tags or arguments.where:
+            raise InputError("--tag and --where choose jobs; leave them or --sweeps out")
+        return sweeps.execute_list(arguments, states, limit)
     with options.connect(arguments) as client:
         found = client.jobs(states=states, owner=arguments.owner, tags=tags, where=arguments.where)
         jobs = [*itertools.islice(found, limit)]
@@ -123,18 +130,21 @@ def execute_list(arguments: Namespace) -> ExitCode:
     usual = Counter(name for job in jobs for name in job.progress.test).most_common(_TEST_COLUMNS)
     tests = [*dict.fromkeys([*asked, *(name for name, _ in usual)])]
     has_tags = any(job.tags for job in jobs)
+    has_trials = any(job.sweep_id for job in jobs)
     rows = (
         (
-            *(job.id, job.name, job.owner, job.state, f"{job.progress.step}/{job.max_iter}"),
+            *(job.id, job.name, job.owner, job.outcome, f"{job.progress.step}/{job.max_iter}"),
             _number(job.progress.loss),
             len(job.workers) or None,
             output.moment(job.submit_time),
             *(_number(job.progress.test.get(name)) for name in tests),
+            *[job.sweep_id] * has_trials,
             *[",".join(job.tags)] * has_tags,
         )
         for job in jobs
     )
-    more = [f"test:{'_'.join(name.split())}" for name in tests] + ["TAGS"] * has_tags
+    more = [f"test:{'_'.join(name.split())}" for name in tests]
+    more += ["SWEEP"] * has_trials + ["TAGS"] * has_tags
     output.print_result(output.table([*_LIST_HEADER, *more], rows))
     if has_more:
         output.say("There are older jobs; --all shows them.")
@@ -156,8 +166,11 @@ def add_status_arguments(parser: ArgumentParser) -> None:
 
 
 def execute_status(arguments: Namespace) -> ExitCode:
-    from grouphead_service.cli import results, watching
+    from grouphead_service.cli import results, sweeps, watching
+    from grouphead_service.sweep_status import is_sweep_id
 
+    if is_sweep_id(arguments.id):
+        return sweeps.execute_status(arguments)
     with options.connect(arguments) as client:
         if arguments.watch:
             status, losses = watching.watch(client, arguments.id)
@@ -218,9 +231,12 @@ def add_wait_arguments(parser: ArgumentParser) -> None:
 
 
 def execute_wait(arguments: Namespace) -> ExitCode:
-    from grouphead_service.cli import results, watching
+    from grouphead_service.cli import results, sweeps, watching
     from grouphead_service.status import State
+    from grouphead_service.sweep_status import is_sweep_id
 
+    if is_sweep_id(arguments.id):
+        return sweeps.execute_wait(arguments)
     with options.connect(arguments) as client:
         try:
             status = watching.narrate(client, arguments.id, arguments.timeout)
@@ -258,33 +274,49 @@ def add_cancel_arguments(parser: ArgumentParser) -> None:
     add("--force", action="store_true", help="kill its workers, with no new checkpoint")
     add("--no-wait", action="store_true", help="do not wait until it has stopped")
     options.add_client_arguments(parser, takes_id=True)
-    add("more", nargs="*", default=[], metavar="ID", help="more jobs; --json then prints a list")
+    add(
+        "more",
+        nargs="*",
+        default=[],
+        metavar="ID",
+        help="more jobs or sweeps; --json then prints a list",
+    )
 
 
 def execute_cancel(arguments: Namespace) -> ExitCode:
-    from grouphead_service.cli import results
+    from grouphead_service.cli import results, sweeps
     from grouphead_service.status import State
+    from grouphead_service.sweep_status import is_sweep_id
 
     faults: list[GroupheadError] = []
     with options.connect(arguments) as client:
-        ids = [arguments.id, *arguments.more]
-        jobs = client.cancel_many(ids, force=arguments.force, on_error=faults.append)
+        ids, force, parents = [arguments.id, *arguments.more], arguments.force, []
+        for sweep_id in dict.fromkeys(filter(is_sweep_id, ids)):
+            try:
+                parents.append(client.sweeps.cancel(sweep_id, force=force))
+            except (InputError, NotFoundError, DeniedError) as error:
+                faults.append(error)
+        ids = [each for each in ids if not is_sweep_id(each)]
+        jobs = client.cancel_many(ids, force=force, on_error=faults.append)
         if faults and not arguments.more:
             raise faults[0]
-        for error in faults:
-            output.say(f"error: {error}")
-        for job in jobs:
-            if not job.state.has_ended:
-                output.say(f"Job {job.id} is stopping.")
+        for fault in faults:
+            output.say(f"error: {fault}")
+        for kind, all_of_it in ("Sweep", parents), ("Job", jobs):
+            for each in (each for each in all_of_it if not each.state.has_ended):
+                output.say(f"{kind} {each.id} is stopping.")
         if not arguments.no_wait:
+            parents = [client.sweeps.wait(each.id) for each in parents]
             jobs = [job if job.state.has_ended else client.wait(job.id) for job in jobs]
+    for sweep in (each for each in parents if each.state.has_ended):
+        sweeps.tell_ended(sweep)
     for job in jobs:
         if job.state is State.CANCELLED:
             results.tell_cancelled(job)
         elif job.state.has_ended:
             output.say(f"Job {job.id} has {job.state}.")
     if arguments.json:
-        values = [results.as_json(job) for job in jobs]
+        values = [*map(sweeps.as_json, parents), *map(results.as_json, jobs)]
         output.print_json(values if arguments.more else values[0])
     return for_error(faults[0]) if faults else ExitCode.SUCCESS
 
@@ -354,9 +386,15 @@ def add_delete_arguments(parser: ArgumentParser) -> None:
 
 
 def execute_delete(arguments: Namespace) -> ExitCode:
+    from grouphead_service.sweep_status import is_sweep_id
+
     with options.connect(arguments) as client:
-        job_id = client.delete(arguments.id)
-    output.say(f"Deleted job {job_id} and its files.")
+        if is_sweep_id(arguments.id):
+            job_id = client.sweeps.delete(arguments.id)
+            output.say(f"Deleted sweep {job_id}, its trials and their files.")
+        else:
+            job_id = client.delete(arguments.id)
+            output.say(f"Deleted job {job_id} and its files.")
     if arguments.json:
         output.print_json({"id": job_id})
     return ExitCode.SUCCESS
