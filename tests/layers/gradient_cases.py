@@ -323,6 +323,7 @@ def transformer_cases():
         case("RMSNorm", image, axis=1, num_axes=2, affine=False, eps=0.1),
         case("GroupNorm", image, groups=2),
         case("GroupNorm", (3, 6), groups=2, affine=False),
+        case("DynamicConvolution", image, (4, 3, 2, 2), (4,), num_output=4, kernel_size=2, group=2),
         case("Expression", tokens, (5,), formula="tanh(x0[:, 1:] * x1) / x0.shape[1]"),
         case("GELU", tokens),
         case("GELU", tokens, approximate="tanh"),

@@ -144,6 +144,12 @@ _SHAPED = {
         y = Concat <axis = 2> (x, ones)""",
     "pooling that keeps the size": """
         y = MaxPool <kernel_shape = [3], strides = [2], auto_pad = "SAME_UPPER"> (x)""",
+    "standardised filters": """
+        w = Constant <value = float[1, 2, 2] {1, 5, 2, -3}> ()  m = ReduceMean(x)  v = Sub(w, m)
+        y = Conv(x, v)""",
+    "statistics that are not kept": """
+        s = Constant <value = float[2] {2, 3}> ()  m = ReduceMean <axes = [0, 2], keepdims = 0> (x)
+        v = Exp(m)  y = BatchNormalization(x, s, s, m, v)""",
     "resizing by a fraction": """
         f = Constant <value = float[3] {1, 1, 1.5}> ()  y = Resize <mode = "linear"> (x, "", f)""",
 }
@@ -250,6 +256,28 @@ def test_what_drops_values_does_so_only_in_training(nodes, write):
     dropped = ours(path, x, phase="train")
     assert set(dropped.flat) == {0, 2}
     assert 0.8 < dropped.mean() < 1.2
+
+
+def test_a_batch_norm_with_stand_ins_for_statistics_always_takes_the_batchs(write):
+    graph = """(float[N, 2] x) => (float[N, 2] y) {
+        y, m, v = BatchNormalization <training_mode = 1> (x, gain, gain, val_1, val_2) }"""
+    path = write(graph, gain=normal(2), val_1=np.zeros(2, np.float32), val_2=np.ones(2, np.float32))
+    assert_is_right(path, normal(5, 2))
+
+
+def test_heads_that_are_unbound_from_one_projection_stay_packed(write):
+    path = write(
+        """(float[N, 3, 12] x) => (float[N, 2, 3, 2] y) {
+            r = Reshape(x, shape)  t = Transpose <perm = [2, 0, 3, 1, 4]> (r)
+            a, b, c = Split(t)  q = Squeeze(a, zero)  k = Squeeze(b, zero)  v = Squeeze(c, zero)
+            u = Transpose <perm = [0, 1, 3, 2]> (k)  p = MatMul(q, u)  w = Softmax(p)
+            y = MatMul(w, v)
+        }""",
+        shape=whole(0, 0, 3, 2, 2),
+        zero=whole(0),
+    )
+    assert [x.bottom for x in read_onnx(path).net.layers if x.type == "Attention"] == [("data",)]
+    assert_is_right(path, normal(2, 3, 12))
 
 
 def test_a_classifier_that_ends_in_a_softmax_has_its_loss_before_that(write, tmp_path, monkeypatch):

@@ -35,28 +35,36 @@ def _spelt(layer: Any, option: str, axes: int, default: int) -> Shape:
 
 
 def _filtered(layer: Any, b: Builder, operator: str, weights: Sequence[NDArray[Any]]) -> list[str]:
+    return _slid(layer, b, operator, weights[0].shape, [*map(b.constant, weights)])
+
+
+def _dynamic_convolution(layer: Any, b: Builder) -> list[str]:
+    filters = tuple(length.declared for length in b.bottom_lengths[1])
+    images = replace(b, bottom=b.bottom[:1], bottom_lengths=b.bottom_lengths[:1])
+    return _slid(layer, images, "Conv", filters, b.bottom[1:])
+
+
+def _slid(layer: Any, b: Builder, operator: str, filters: Shape, given: Sequence[str]) -> list[str]:
     """The operators take one axis before the channels, and at least one after them."""
-    axis, (filters, *bias) = layer.axis % len(b.shape), weights
-    axes, tops = filters.ndim - 2, []
+    axis, axes, tops = layer.axis % len(b.shape), len(filters) - 2, []
     if not axes:
         raise InexpressibleError("it has no spatial axis")
     outputs = b.top_shape[axis]
     attributes = {
-        "kernel_shape": filters.shape[2:],
+        "kernel_shape": filters[2:],
         "strides": _spelt(layer, "stride", axes, 1),
         "pads": _spelt(layer, "pad", axes, 0) * 2,
         "dilations": _spelt(layer, "dilation", axes, 1),
-        "group": (b.shape[axis] if operator == "Conv" else outputs) // filters.shape[1],
+        "group": (b.shape[axis] if operator == "Conv" else outputs) // filters[1],
     }
     if operator == "Conv":
         # Caffe lets a kernel overhang the end of its image, and ONNX needs padding there.
         pads, sides = _spelt(layer, "pad", axes, 0), b.shape[axis + 1 :]
-        spans = (np.array(filters.shape[2:]) - 1) * _spelt(layer, "dilation", axes, 1) + 1
+        spans = (np.array(filters[2:]) - 1) * _spelt(layer, "dilation", axes, 1) + 1
         attributes["pads"] = pads + tuple(np.maximum(pads, spans - sides - pads).tolist())
-    constants = list(map(b.constant, (filters, *bias)))
     for x, bottom, top in zip(b.bottom, b.bottom_lengths, b.top_lengths, strict=True):
         batch = product(bottom[:axis])
-        y = b(operator, b.reshape(x, bottom, (batch, *bottom[axis:])), *constants, **attributes)
+        y = b(operator, b.reshape(x, bottom, (batch, *bottom[axis:])), *given, **attributes)
         tops.append(b.reshape(y, (batch, *top[axis:]), top))
     return tops
 
@@ -198,6 +206,7 @@ CONVERTERS: Mapping[str, Converter] = {
         lambda layer, b: _filtered(layer, b, "Conv", b.weights),
     ),
     "Deconvolution": lambda layer, b: _filtered(layer, b, "ConvTranspose", b.weights),
+    "DynamicConvolution": _dynamic_convolution,
     "Im2col": _im2col,
     "Interp": _interp,
     "LRN": _lrn,

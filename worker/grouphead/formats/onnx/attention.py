@@ -1,5 +1,6 @@
 """Recognises attention, from the product of its weights and its values back to the queries."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -60,12 +61,13 @@ def recognized(step: Step) -> Any:
     options |= {"dropout_ratio": ratio} if ratio else {}
     mask = _mask(step, scores, weights, options)
     shape = (*query.shape[:-1], value.shape[-1])
-    sequences = [_before_heads(each) for each in parts]
-    if not all(sequences):
+    sequences, whole = [_before_heads(each) for each in parts], _unbound(step, parts)
+    if not (whole or all(sequences)):
         return step.layer("Attention", *parts, *mask, shape=shape, **options)
     n, heads, length, width = shape
     options |= {"num_heads": heads, "shape": (n, length, heads * width)}
-    merged = [step.reshaped(x, (*x.shape[:2], heads * x.shape[3])) for x in sequences]
+    given = [whole] if whole else sequences
+    merged = [step.reshaped(x, (*x.shape[:2], math.prod(x.shape[2:]))) for x in given]
     y = step.layer("Attention", *_packed(step, merged), *mask, **options)
     return step.permuted(step.reshaped(y, (n, length, heads, width)), _SWAP_HEADS)
 
@@ -126,6 +128,22 @@ def _before_heads(x: Any) -> Any:
     """The same values as samples x length x heads x width, if that is how they were made."""
     is_split = isinstance(x, Blob) and x.order == _SWAP_HEADS and isinstance(x.shape[1], int)
     return x.source if is_split else None
+
+
+def _unbound(step: Step, parts: list[Any]) -> Any:
+    """The samples x length x 3 x heads x width from which they come in order, as in timm."""
+    layers = [step.net.layer_of.get(x.source or x) for x in map(step.blob, parts)]
+    wholes: list[Any] = [
+        layer.bottoms[0]
+        for at, layer in enumerate(layers)
+        if layer
+        and layer.type == "Narrow"
+        and layer.options == {"axis": 0, "start": at, "stop": at + 1}
+    ]
+    if len(wholes) < 3 or len(set(wholes)) > 1 or wholes[0].order != (2, 0, 3, 1, 4):
+        return None
+    fits = all(not x.order and (3, *x.shape) == wholes[0].shape for x in parts)
+    return wholes[0].source if fits and isinstance(parts[0].shape[1], int) else None
 
 
 def _packed(step: Step, sequences: list[Any]) -> list[Any]:

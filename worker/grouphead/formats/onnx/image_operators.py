@@ -78,15 +78,13 @@ def _with_margins(step: Step, x: Value, before: list[Any], after: list[Any], val
 
 
 def _filters(step: Step) -> tuple[list[Any], dict[str, Any]]:
+    """The weights and any bias, or nothing if the model computes them, and the layer's options."""
     weights = [step.weight(index) for index in (1, 2) if step.has(index) or index == 1]
-    for index, each in enumerate(weights):
-        if each is None or (isinstance(each, Weight) and each.is_transposed):
-            name = step.op.inputs[index + 1]
-            step.value(index + 1)
-            raise step.op.error(
-                f'its weights "{name}" must be stored, but the model computes them; fold that work '
-                "into the weights before the export"
-            )
+    if any(x is None or (isinstance(x, Weight) and x.is_transposed) for x in weights):
+        weights = []
+    if not is_static(step.value(1).shape):
+        step.net.samples.require_none(*step.value(1).shape)
+        raise step.op.error("its weights must have a fixed shape")
     options = {
         "kernel_size": list(step.value(1).shape[2:]),
         "stride": step.op.integers("strides"),
@@ -99,7 +97,7 @@ def _filters(step: Step) -> tuple[list[Any], dict[str, Any]]:
 
 def _conv(step: Step) -> Blob:
     x, (weights, options) = step.value(), _filters(step)
-    count, depth, *kernel = weights[0].shape
+    count, depth, *kernel = step.value(1).shape
     windows = _windows(step, tuple(kernel))
     step.require_equal(
         x.shape[1], depth * options["group"], "its input's channels and its weights'"
@@ -109,11 +107,17 @@ def _conv(step: Step) -> Blob:
     else:
         x = _with_margins(step, x, [w.before for w in windows], [w.after for w in windows], 0.0)
     shape = (x.shape[0], count, *(each.count() for each in windows))
+    if not weights:
+        given = [step.value(index) for index in (1, 2) if step.has(index)]
+        del options["bias_term"]
+        return step.layer("DynamicConvolution", x, *given, shape=shape, num_output=count, **options)
     return step.layer("Convolution", x, shape=shape, weights=weights, num_output=count, **options)
 
 
 def _conv_transpose(step: Step) -> Any:
     op, x, (weights, options) = step.op, step.value(), _filters(step)
+    if not weights:
+        raise op.error("its weights must be stored, but the model computes them")
     depth, count, *kernel = weights[0].shape
     windows, padding = _windows(step, tuple(kernel)), op.text("auto_pad", "NOTSET")
     step.require_equal(x.shape[1], depth, "its input's channels and its weights'")

@@ -186,11 +186,14 @@ def _are_made_up(scale: Any, bias: Any) -> bool:
     return are_nameless and patterns.is_neutral(scale, bias)
 
 
+def _by_channel(step: Step, index: int, x: Value) -> Any:
+    return step.reshaped(step.value(index), (*step.value(index).shape, *[1] * (len(x.shape) - 2)))
+
+
 def _scaled_by_channel(step: Step, y: Value) -> Any:
     scale, bias = step.weight(1), step.weight(2)
     if scale is None or bias is None:
-        shape = (y.shape[1], *[1] * (len(y.shape) - 2))
-        pair = (step.reshaped(step.value(index), shape) for index in (1, 2))
+        pair = (_by_channel(step, index, y) for index in (1, 2))
         return elementwise(step, "{} * {} + {}", y, *pair)
     step.require_equal(y.shape[1], scale.shape[0], "its input's channels and its scale's")
     if _are_made_up(scale, bias):
@@ -201,12 +204,23 @@ def _scaled_by_channel(step: Step, y: Value) -> Any:
 def _batch_normalization(step: Step) -> Any:
     """As in PyTorch, the phase decides which statistics it takes, and not the exported mode."""
     x, scale, bias = step.value(), step.weight(1), step.weight(2)
-    moments = [step.net.evaluated(step.value(index)) for index in (3, 4)]
-    if not all(isinstance(each, np.ndarray) for each in moments):
-        raise step.op.error("its mean and variance must be stored")
+    stored, eps = [step.weight(index) for index in (3, 4)], step.op.real("epsilon", 1e-5)
+    is_training = step.op.integer("training_mode", 0) or any(step.op.outputs[1:])
+    # One that keeps no statistics is exported with stand-ins for them, or with the batch's own.
+    if any(each is None for each in stored) or (is_training and is_made_up(step.op.inputs[3])):
+        if is_training:
+            axes = (0, *range(2, len(x.shape)))
+            template = (
+                "({0} - mean({0}, {1}, keepdims=True)) / sqrt(var({0}, {1}, keepdims=True) + {2})"
+            )
+            return _scaled_by_channel(step, step.formula(template, x, axes, eps, along=axes))
+        pair = (_by_channel(step, index, x) for index in (3, 4))
+        y = elementwise(step, f"({{}} - {{}}) / sqrt({{}} + {eps})", x, *pair)
+        return _scaled_by_channel(step, y)
+    moments: list[Any] = [each.array if isinstance(each, Weight) else each for each in stored]
     step.require_equal(x.shape[1], len(moments[0]), "its input's channels and its mean's")
     momentum = shortest(round(1 - step.op.real("momentum", 0.9), 6))
-    options = {"eps": step.op.real("epsilon", 1e-5), "momentum": momentum}
+    options = {"eps": eps, "momentum": momentum}
     is_stored = scale is not None and bias is not None
     neutral = [np.ones_like(moments[0]), np.zeros_like(moments[0])]
     weights = [scale, bias] if is_stored and not _are_made_up(scale, bias) else neutral

@@ -190,7 +190,7 @@ def _gather(step: Step) -> Any:
     if isinstance(indices, np.ndarray) and indices.size and isinstance(length, int):
         if not -length <= indices.min() <= indices.max() < length:
             raise step.op.error(f"an index lies outside an axis of length {length}")
-        indices = indices % length
+        indices = np.asarray(indices % length)
     if isinstance(x, Weight) and len(x.shape) == 2 and not axis and not x.is_transposed:
         options = {"input_dim": length, "num_output": x.shape[1], "bias_term": False}
         return step.add("Embed", [step.blob(indices)], shape, x.dtype, [x], options)

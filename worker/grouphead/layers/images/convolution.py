@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import ClassVar
 
 from grouphead.ir import ops
@@ -156,6 +157,40 @@ class Convolution(_Filtering):
     """Slides learned filters over the axes after `axis`. Several bottoms share the filters."""
 
     num_output: PositiveCount
+
+
+@register
+class DynamicConvolution(Convolution):
+    """A Convolution whose filters are its second bottom, as for standardised weights.
+
+    It has no parameters. A third bottom is the bias, whatever `bias_term` says.
+    """
+
+    bottom_count: ClassVar = range(2, 4)
+    top_count: ClassVar = range(1, 2)
+
+    def top_shapes(self, bottoms: Sequence[Shape], top_count: int) -> Sequence[Shape]:
+        plain = self.plain(len(bottoms))
+        wanted = [each.shape for each in plain.parameters(bottoms[:1])]
+        if list(bottoms[1:]) != wanted:
+            raise ShapeError(
+                f"the bottoms after the first must be {' and '.join(map(describe, wanted))}, but "
+                f"are {' and '.join(map(describe, bottoms[1:]))}"
+            )
+        return plain.top_shapes(bottoms[:1], 1)
+
+    def parameters(self, bottoms: Sequence[Shape]) -> Sequence[DeclaredParameter]:
+        return ()
+
+    def has_parameters(self, bottom_count: int) -> bool:
+        return False
+
+    def forward(self, io: Operands) -> Ops:
+        own = replace(io, bottom=io.bottom[:1], param=io.bottom[1:])
+        return self.plain(len(io.bottom)).forward(own)
+
+    def plain(self, bottom_count: int) -> Convolution:
+        return Convolution.model_construct(**(dict(self) | {"bias_term": bottom_count > 2}))
 
 
 @register
