@@ -84,6 +84,13 @@ def test_the_report_shows_a_mistake_in_its_own_colours(tmp_path):
     assert trainer.best.step < 2
     assert "<dd>0.6667</dd>" in page.partition("best accuracy, at step")[2][:40]
 
+    longer = job.model_copy(update={"solver": job.solver.model_copy(update={"max_iter": 3})})
+    resumed = Trainer(longer, tmp_path / "out", device="reference", rank=0, size=1)
+    assert resumed.step == 2
+    assert resumed.run(SingleCommunicator(), lambda: False)
+    check_photo_report(page := (tmp_path / "out/report.html").read_text())
+    assert f"At step {trainer.best.step}, the best" in page
+
 
 @pytest.mark.slow
 def test_a_mistake_may_be_another_workers(tmp_path):

@@ -1,4 +1,5 @@
-"""best.safetensors: weights like any others, whose header says what they scored.
+"""best.safetensors: weights like any others, whose header says what they scored, and has
+their confusion matrix for the report.
 
 A run replaces the file only with better weights. So it needs no place in a checkpoint, and stays
 right when a resume goes back to a step before it.
@@ -6,9 +7,11 @@ right when a resume goes back to a step before it.
 
 import logging
 import math
+from contextlib import suppress
 from pathlib import Path
 
 from grouphead.compiler.weights import Weights
+from grouphead.data.sources.base import Source
 from grouphead.errors import InputError
 from grouphead.formats.atomic import spare_name
 from grouphead.formats.digests import fails_digest
@@ -16,8 +19,11 @@ from grouphead.formats.tensor_files import glance_at
 from grouphead.formats.weights import write_weights
 from grouphead.runs.folder import OutputFolder
 from grouphead.training.control.validation import Best
+from grouphead.training.totals.matrix import Matrix
 
 _log = logging.getLogger("grouphead")
+_LONGEST_MATRIX = 2**24
+"""In characters. A header's length is limited, and the weights matter more."""
 
 
 def read_best(folder: Path) -> Best | None:
@@ -40,8 +46,19 @@ def sound_best(folder: OutputFolder) -> Best | None:
         return None if fails_digest(stream) else best
 
 
-def write_best(folder: OutputFolder, best: Best, weights: Weights) -> None:
+def best_matrix(folder: OutputFolder, source: Source | None) -> Matrix | None:
+    """`source` is the test data. None unless the file is sound, and has a matrix."""
+    with suppress(InputError, OSError, KeyError, TypeError, ValueError):
+        if sound_best(folder):
+            with glance_at(folder.best) as file:
+                return Matrix.from_json(file.metadata()["matrix"], source)
+    return None
+
+
+def write_best(folder: OutputFolder, best: Best, weights: Weights, matrix: Matrix | None) -> None:
     notes = {"best_output": best.output, "best_value": repr(best.value), "goal": best.goal}
+    if matrix and len(text := matrix.to_json()) <= _LONGEST_MATRIX:
+        notes["matrix"] = text
     write_weights(folder.best, weights, best.step, notes=notes)
 
 

@@ -5,7 +5,6 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from grouphead.runs.best import read_best
 from grouphead.runs.event_files import EventFile
 from grouphead.runs.folder import OutputFolder
 from grouphead.runs.report.page import write_report
@@ -27,7 +26,8 @@ class MetricsWriter(Hook):
         self._first_step = step = replica.step
         self._is_evaluated = writes and step > 0 and folder.has_test_row(step)
         self._held: list[dict[str, Any]] | None = []
-        self._matrices: dict[int, Matrix] = {}
+        self.matrix: Matrix | None = None
+        self._matrix_step = 0
 
     @property
     def has_test_row(self) -> bool:
@@ -47,11 +47,8 @@ class MetricsWriter(Hook):
             self._add(result.step, "train", result.rate, result.results | {"loss": loop.loss})
 
     def after_test_net(self, scores: Scores | None) -> None:
-        """Keeps the confusion matrices of the latest weights and of the best, for the report."""
         if self._writes and scores and scores.matrix:
-            best = read_best(self._folder.path) if self._spec.keep_best else None
-            kept = {step: m for step, m in self._matrices.items() if best and step == best.step}
-            self._matrices = kept | {self._replica.step: scores.matrix}
+            self.matrix, self._matrix_step = scores.matrix, self._replica.step
 
     def after_evaluation(self, results: dict[str, float]) -> None:
         if results and not self.has_test_row:
@@ -67,7 +64,8 @@ class MetricsWriter(Hook):
         replica, on_gpus = self._replica, self._replica.backend.device.is_gpu
         with self._folder.writing():
             self._events.flush()
-            write_report(self._folder, replica.job, replica.step, workers, on_gpus, self._matrices)
+            latest = self.matrix, self._matrix_step
+            write_report(self._folder, replica.job, replica.step, workers, on_gpus, *latest)
 
     def _add(self, step: int, phase: str, rate: float, results: Mapping[str, float]) -> None:
         listed = ", ".join(f"{name} {value:g}" for name, value in results.items())

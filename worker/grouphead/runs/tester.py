@@ -56,14 +56,12 @@ class EvaluationResult:
         return {row.name: dict(zip(keys, row[1:], strict=True)) for row in rows}
 
     def _encoded(self) -> bytes:
-        matrix = self._matrix
-        parts = matrix and [list(matrix.classes), matrix.cells.tolist(), matrix.unit]
-        return json.dumps([self.results, parts]).encode()
+        return json.dumps([self.results, self._matrix and self._matrix.to_json()]).encode()
 
     @classmethod
     def _decoded(cls, content: bytes) -> Self:
-        results, parts = json.loads(content)
-        return cls(results, parts and Matrix(parts[0], np.array(parts[1], np.int64), parts[2]))
+        results, matrix = json.loads(content)
+        return cls(results, matrix and Matrix.from_json(matrix))
 
 
 class Tester:

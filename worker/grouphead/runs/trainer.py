@@ -36,6 +36,7 @@ from grouphead.training.replica import Replica
 from grouphead.training.results import StepResult
 from grouphead.training.step import Stepper
 from grouphead.training.stopwatch import Stopwatch
+from grouphead.training.totals.matrix import Matrix
 
 _log = logging.getLogger("grouphead")
 
@@ -62,7 +63,7 @@ class Trainer(Hook):
         self._replaces = self._pending.replaces
         self._awaits_takeover = self._pending.exists
         self._held_lines: list[str] = []
-        self._held_best: tuple[Best, Weights] | None = None
+        self._held_best: tuple[Best, Weights, Matrix | None] | None = None
         self._lost_best = False
         self.best: Best | None = None
         check_settings(job)  # A job that came through the API may have had no check.
@@ -210,7 +211,7 @@ class Trainer(Hook):
     def _keep_best(self, best: Best) -> None:
         self.best = best
         if self._writes:
-            self._held_best = best, self._replica.weights()
+            self._held_best = best, self._replica.weights(), self._metrics.matrix
             if not self._awaits_takeover:
                 self._write_best()
 

@@ -13,7 +13,7 @@ from grouphead.errors import InputError
 from grouphead.formats.atomic import publish
 from grouphead.formats.job_files import dump_job
 from grouphead.ir.shapes import describe
-from grouphead.runs.best import read_best
+from grouphead.runs.best import best_matrix, read_best
 from grouphead.runs.curves import Series, read_series
 from grouphead.runs.folder import OutputFolder
 from grouphead.runs.record import Record, SourceRecord
@@ -34,14 +34,15 @@ def write_report(
     step: int,
     workers: int,
     on_gpus: bool,
-    matrices: Mapping[int, Matrix] | None = None,
+    matrix: Matrix | None = None,
+    matrix_step: int = 0,
 ) -> None:
-    """`matrices` are by step. That of the best weights is shown, or else the latest."""
+    """`matrix` is the latest. That of the best weights is shown in its place, if there is one."""
     best, record = read_best(folder.path) if job.solver.keep_best else None, None
     with suppress(InputError):
         record = Record.read(folder.path)
-    matrices = matrices or {}
-    shown = best.step if best and best.step in matrices else max(matrices, default=0)
+    if best and (kept := best_matrix(folder, matrix.source if matrix else None)):
+        matrix, matrix_step = kept, best.step
     rows, stopped_at = folder.read_metrics(), step if step < job.solver.max_iter else None
     page = render_report(
         job,
@@ -51,8 +52,8 @@ def write_report(
         stopped_at=stopped_at,
         best=best,
         record=record,
-        matrix=matrices.get(shown),
-        matrix_step=shown,
+        matrix=matrix,
+        matrix_step=matrix_step,
     )
     publish(folder.report, page)
 

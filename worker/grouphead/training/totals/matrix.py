@@ -1,8 +1,9 @@
 """A classifier's confusion matrix and worst mistakes, and the parts of them that fit on a page."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,6 +43,17 @@ class Matrix:
     unit: str = "sample"
     mistakes: Sequence[Mistake] = ()
     source: Source | None = None
+
+    def to_json(self) -> str:
+        """All but the source."""
+        return json.dumps([list(self.classes), self.cells.tolist(), self.unit, self.mistakes])
+
+    @classmethod
+    def from_json(cls, text: str, source: Source | None = None) -> Self:
+        """Without their source, the mistakes mean nothing and are left out."""
+        classes, cells, unit, mistakes = json.loads(text)
+        worst = [] if source is None else [Mistake(*each) for each in mistakes]
+        return cls(classes, np.array(cells, np.int64).reshape(-1, 3), unit, worst, source)
 
     @property
     def total(self) -> int:
