@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -36,6 +37,9 @@ _FILTERS = 32
 
 _FEW_FILES = 16
 """Looking at so many takes less time than handing the work to a thread."""
+
+_PARSER = ThreadPoolExecutor(1, "yaml")
+"""The largest job takes seconds and 200 MB. Many at once must not use up the shared threads."""
 
 
 class UserActions:
@@ -230,8 +234,9 @@ class UserActions:
             whole.inputs.extend(file.to_message() for file in inputs)
         if not request.spec:
             uploads = {f"/{file.path}" for file in whole.inputs}
-            spec = await asyncio.to_thread(parse_job, request.yaml, request.working_folder, uploads)
-            whole.spec = spec.to_wire()
+            whole.spec = await asyncio.get_running_loop().run_in_executor(
+                _PARSER, lambda: parse_job(request.yaml, request.working_folder, uploads).to_wire()
+            )
         return whole
 
     async def _user_statuses(self, names: Sequence[str]) -> list[UserStatus]:
