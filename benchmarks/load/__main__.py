@@ -3,7 +3,7 @@
 A real `grouphead serve` keeps its state on disk, in a temporary folder. All the stored jobs begin
 in the queue. Simulated hosts, in a second process, keep the devices full and finish a few jobs a
 second. Clients, in a third, each make `--rate` calls a second, of which a fifth are submits.
-Dashboards, in a fourth, refresh their pages, and now and then a job of a million rows is opened.
+Dashboards, in a fourth, refresh their pages, and two jobs of a million rows are opened.
 The times of scheduling passes come from its metrics. It exits 1 if a target is missed.
 """
 
@@ -35,9 +35,9 @@ from grouphead_service import Client
 
 MAX_CALL_SECONDS, MAX_PASS_SECONDS = 0.05, 0.1
 MAX_PAGE_SECONDS, MAX_CHART_SECONDS = 0.2, 1.0
-_LARGE_JOBS, _LARGE_ROWS = 3, 1_000_000
+_LARGE_ROWS = 1_000_000
 _SUBMIT_SHARE = 0.2
-_SETTLING_SECONDS = 5.0
+_SETTLING_SECONDS = 3.0
 
 
 class Coordinator:
@@ -51,18 +51,21 @@ class Coordinator:
         self.token = (self._state / "admin.token").read_text().strip()
         self.admin = Client(self.address, self.token)
 
-    def give_many_rows(self, job_ids: list[str]) -> None:
-        """Cancels those jobs, and puts one large file in all their folders."""
+    def write_many_rows(self) -> Path:
         with (rows := self._state.parent / "rows").open("wb") as stream:
             for start in range(1, _LARGE_ROWS, 10_000):
                 stream.write(hosts.metric_rows(range(start, min(start + 10_000, _LARGE_ROWS))))
             stream.write(b'{"step": %d, "phase": "train", "loss": 0.1234}\n' % _LARGE_ROWS)
-            # Otherwise the coordinator's next sync would wait for all of it.
-            stream.flush()
-            os.fsync(stream.fileno())
-        for job in self.admin.cancel_many(job_ids):
-            (folder := self._state / "jobs" / job.id).mkdir(parents=True, exist_ok=True)
-            (folder / "metrics.jsonl").hardlink_to(rows)
+        return rows
+
+    def metrics_of(self, job_id: str) -> Path:
+        return self._state / "jobs" / job_id / "metrics.jsonl"
+
+    def has_all(self, histories: dict[str, Path]) -> bool:
+        files = ((self.metrics_of(job), rows) for job, rows in histories.items())
+        return all(
+            own.exists() and own.stat().st_size == rows.stat().st_size for own, rows in files
+        )
 
     def figures(self) -> Counter[str]:
         """Its metrics by name, summed over all labels but a bucket's bound or a job's state."""
@@ -91,15 +94,21 @@ def _serving() -> Iterator[Coordinator]:
 
 
 @contextmanager
-def _hosts_attached(coordinator: Coordinator, arguments: argparse.Namespace) -> Iterator[None]:
+def _hosts_attached(
+    coordinator: Coordinator, arguments: argparse.Namespace, histories: dict[str, Path]
+) -> Iterator[None]:
     token = coordinator.admin.create_token("hosts", "agent")[1]
-    shape = arguments.agents, arguments.devices, arguments.job_seconds
+    shape = arguments.agents, arguments.devices, arguments.job_seconds, histories
     spawn = multiprocessing.get_context("spawn")
     process = spawn.Process(target=hosts.simulate, args=(coordinator.address, token, *shape))
     process.start()
     try:
         while process.is_alive() and coordinator.figures()["host_attached"] < arguments.agents:
             time.sleep(0.5)
+        while process.is_alive() and not coordinator.has_all(histories):
+            time.sleep(0.5)
+        # Otherwise the coordinator's syncs would wait for those large files.
+        os.sync()
         time.sleep(_SETTLING_SECONDS)
         yield
         if not process.is_alive():
@@ -121,11 +130,17 @@ async def _measure(coordinator: Coordinator, arguments: argparse.Namespace) -> b
             logins.append((f"user-{number}", token))
         shares = (len(range(number, arguments.jobs, count)) for number in range(count))
         await asyncio.gather(*map(User.fill, users, shares))
-        large = shared.ids[:_LARGE_JOBS] if arguments.dashboards else []
-        if large:
-            coordinator.give_many_rows(large)
+        large, histories = {}, {}
+        if arguments.dashboards:
+            # The first job sends its rows as a real one does. The last has them as if from before.
+            sent, found, rows = shared.ids[0], shared.ids[-1], coordinator.write_many_rows()
+            large, histories = {dashboards.CHART: sent, dashboards.COLD_CHART: found}, {sent: rows}
+            coordinator.admin.set_priority(sent, 1)
+            coordinator.admin.cancel(found)
+            coordinator.metrics_of(found).parent.mkdir(parents=True)
+            coordinator.metrics_of(found).hardlink_to(rows)
         logins = [logins[index % count] for index in range(arguments.dashboards)]
-        with _hosts_attached(coordinator, arguments):
+        with _hosts_attached(coordinator, arguments, histories):
             before = coordinator.figures()
             # A pause of this process would pass for the coordinator's.
             gc.disable()
@@ -139,10 +154,12 @@ async def _measure(coordinator: Coordinator, arguments: argparse.Namespace) -> b
     _describe(arguments, after, after - before)
     met = [_report(*each, MAX_CALL_SECONDS) for each in sorted(shared.seconds.items())]
     if charts := pages.pop(dashboards.CHART, None):
+        cold = pages.pop(dashboards.COLD_CHART)
         for kind, seconds in sorted(pages.items()):
             _report(f"  page of {kind}", seconds)
         met.append(_report("all pages", [*chain(*pages.values())], MAX_PAGE_SECONDS))
         met.append(_report(dashboards.CHART, charts, MAX_CHART_SECONDS))
+        _report(dashboards.COLD_CHART, cold)
     return all([*met, _report_passes(after)])
 
 

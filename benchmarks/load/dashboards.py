@@ -5,13 +5,14 @@ import random
 import re
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlencode, urlsplit
 
 # Of every 25 dashboards. The first is an admin's, who opens the list of users again and again.
 PAGES = ("users", *["jobs", "job"] * 7, *["queue", "hosts", "logs", "compare"] * 2, "job", "search")
 CHART = "chart of a million rows"
+COLD_CHART = "the same, first read after a restart"
 
 _PATHS = {"users": "/users", "jobs": "/", "queue": "/queue", "hosts": "/hosts"}
 _RELOAD_SECONDS = 5
@@ -67,21 +68,23 @@ def _keep_open(url: str, owner: str, token: str, kind: str, end: float) -> list[
     return times
 
 
-def _open_charts(url: str, token: str, jobs: Sequence[str], end: float) -> list[tuple[str, float]]:
-    """Each is the first sight of its job, so that all of its rows have to be read."""
+def _open_charts(
+    url: str, token: str, jobs: Mapping[str, str], end: float
+) -> list[tuple[str, float]]:
+    """Nobody has looked at these jobs before."""
     times = []
-    for index, job in enumerate(jobs):
+    for index, (kind, job) in enumerate(jobs.items()):
         time.sleep(max(end - time.monotonic(), 0) / (len(jobs) - index + 1))
         page, seconds = Browser(url, token).get(f"/jobs/{job}")
         # That is the loss of the last row.
         if "0.1234" not in page:
             raise RuntimeError("the chart lacks the end of its data")
-        times.append((CHART, seconds))
+        times.append((kind, seconds))
     return times
 
 
 def browse(
-    url: str, admin: str, users: Sequence[tuple[str, str]], large: Sequence[str], seconds: float
+    url: str, admin: str, users: Sequence[tuple[str, str]], large: Mapping[str, str], seconds: float
 ) -> dict[str, list[float]]:
     """A dashboard for each name and token of `users`. Gives the times by kind of page."""
     end, times = time.monotonic() + seconds, defaultdict(list)

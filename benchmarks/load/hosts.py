@@ -5,7 +5,8 @@ import hashlib
 import json
 import random
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import grpc
@@ -13,6 +14,7 @@ import grpc
 from grouphead_api.connection import NO_ANSWER, RETRY_SECONDS, Endpoint, bearer
 from grouphead_api.v1 import cluster_pb2 as cluster
 from grouphead_api.v1 import cluster_pb2_grpc
+from grouphead_service.limits import CHUNK_BYTES
 from grouphead_service.tasks import wait_at_most
 
 _LOG_SECONDS = 10.0
@@ -34,11 +36,18 @@ def metric_rows(steps: range) -> bytes:
 
 
 class Host:
-    """Its jobs last `job_seconds` on average."""
+    """Its jobs last `job_seconds` on average. Those of `histories` send that file as metrics."""
 
     def __init__(
-        self, channel: grpc.aio.Channel, token: str, name: str, devices: int, job_seconds: float
+        self,
+        channel: grpc.aio.Channel,
+        token: str,
+        name: str,
+        devices: int,
+        job_seconds: float,
+        histories: Mapping[str, Path],
     ) -> None:
+        self._histories = histories
         self._agent = cluster_pb2_grpc.AgentServiceStub(channel)
         self._worker = cluster_pb2_grpc.WorkerServiceStub(channel)
         self._metadata, self._name, self._job_seconds = bearer(token), name, job_seconds
@@ -88,6 +97,17 @@ class Host:
         report.done = True
         self._changed.set()
 
+    async def _send_history(self, path: Path, where: dict) -> None:
+        with path.open("rb") as stream:
+            while data := stream.read(CHUNK_BYTES):
+                fields = {
+                    "path": "metrics.jsonl",
+                    "offset": stream.tell() - len(data),
+                    "data": data,
+                }
+                append = cluster.AppendOutputRequest(**where, **fields)
+                await _call(self._agent.AppendOutput, append, self._metadata)
+
     async def _train(self, worker: cluster.WorkerLaunch, where: dict, seconds: float) -> None:
         metadata = bearer(worker.token)
         await _call(self._worker.GetAssignment, cluster.GetAssignmentRequest(), metadata)
@@ -100,6 +120,9 @@ class Host:
             if error.code() is grpc.StatusCode.ABORTED:
                 return
             raise
+        history = self._histories.get(where["attempt"].job_id)
+        if history and worker.rank == 0:
+            await self._send_history(history, where)
         begun, step, logged = time.monotonic(), 0, worker.log_offset
         next_line, next_row, rows, sent = random.uniform(0, _LOG_SECONDS), 0.0, range(1), 0
         while (elapsed := time.monotonic() - begun) < seconds or not step:
@@ -115,7 +138,7 @@ class Host:
                 append = cluster.AppendOutputRequest(**where, path=path, offset=logged, data=line)
                 logged = (await _call(self._agent.AppendOutput, append, self._metadata)).size
                 next_line += _LOG_SECONDS
-            if worker.rank == 0 and elapsed >= next_row:
+            if worker.rank == 0 and elapsed >= next_row and not history:
                 rows = range(rows.stop, rows.stop + (1 if sent else _EARLIER_ROWS))
                 data = {"path": "metrics.jsonl", "offset": sent, "data": metric_rows(rows)}
                 append = cluster.AppendOutputRequest(**where, **data)
@@ -137,13 +160,13 @@ async def _call(method: Callable[..., Awaitable[Any]], request: object, metadata
         await asyncio.sleep(RETRY_SECONDS)
 
 
-def simulate(address: str, token: str, count: int, devices: int, job_seconds: float) -> None:
+def simulate(address: str, token: str, count: int, *settings: Any) -> None:
     """Runs until it is killed. Hosts attach over a second, so that their heartbeats are spread."""
 
     async def run_host(number: int) -> None:
         await asyncio.sleep(number / count)
         async with Endpoint(address).aio_channel() as channel:
-            await Host(channel, token, f"host-{number}", devices, job_seconds).run()
+            await Host(channel, token, f"host-{number}", *settings).run()
 
     async def run_all() -> None:
         await asyncio.gather(*map(run_host, range(count)))

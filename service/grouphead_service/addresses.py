@@ -131,7 +131,8 @@ class Certificate:
             before, served = served, self._current()
             return None if served is before else served.for_grpc
 
-        return grpc.dynamic_ssl_server_credentials(served.for_grpc, renewed)
+        # None means no change, which gRPC documents and its type stubs lack.
+        return grpc.dynamic_ssl_server_credentials(served.for_grpc, renewed)  # type: ignore[arg-type]
 
     def context(self) -> ssl.SSLContext:
         """For a server of HTTP. OpenSSL calls back even for a client that sends no name."""

@@ -5,6 +5,8 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Coroutine
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
+_TURNS_BETWEEN_SLICES = 6
+
 
 @asynccontextmanager
 async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
@@ -40,6 +42,14 @@ async def wait_at_most(seconds: float, awaitable: Awaitable[object]) -> None:
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await awaitable
+
+
+async def give_way() -> None:
+    """For long work, between its slices. gRPC takes in a call only every few turns of the loop,
+    so with a slice in every turn, calls would come faster than they are taken.
+    """
+    for _ in range(_TURNS_BETWEEN_SLICES):
+        await asyncio.sleep(0)
 
 
 class Changes:

@@ -11,6 +11,7 @@ from array import array
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import islice
 from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any
@@ -22,6 +23,7 @@ from numpy.typing import NDArray
 from grouphead.runs.curves import Curve
 from grouphead_service import limits
 from grouphead_service.status import MetricSeries
+from grouphead_service.tasks import give_way
 
 SPEED = "images_per_second"
 """The series that is worked out from the training rows' times."""
@@ -174,6 +176,10 @@ class _FollowedFile:
         self._last_time = np.empty((2, 0))
         self._result: dict[int, tuple[MetricSeries, ...]] = {}
 
+    @property
+    def is_large(self) -> bool:
+        return self._offset >= _BLOCK_BYTES
+
     async def read(self, batch_size: int, turn: asyncio.Lock) -> tuple[MetricSeries, ...]:
         while True:
             inode, block = await asyncio.to_thread(self._read_block)
@@ -212,7 +218,7 @@ class _FollowedFile:
             async with turn:
                 for name, phase, steps, values in self._parser.columns(lines):
                     pieces[name, phase].append((steps, values))
-                await asyncio.sleep(0)
+                await give_way()
         self._add(
             {
                 key: np.stack([*map(np.concatenate, zip(*each, strict=True))])
@@ -253,6 +259,8 @@ class SeriesReader:
         file = self._files[path] = self._files.get(path) or _FollowedFile(path)
         self._files.move_to_end(path)
         if len(self._files) > _FOLLOWED_FILES:
-            self._files.popitem(last=False)
+            # The small go first, since they are soon read again.
+            older = islice(self._files, _FOLLOWED_FILES * 3 // 4)
+            del self._files[min(older, key=lambda each: self._files[each].is_large)]
         async with file.lock:
             return await file.read(batch_size, self._turn)

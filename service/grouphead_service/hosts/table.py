@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from grouphead.errors import InputError
 from grouphead_service import limits
@@ -154,10 +155,16 @@ def _accepts_work(member: KnownHost) -> bool:
     return member.stream is not None and not member.condition.is_leaving
 
 
+@lru_cache(4096)
+def _held(host: str, device: str, description: str, job_id: str, owner: str) -> DeviceStatus:
+    """Each pass surveys every device, and on a busy cluster few have changed hands."""
+    return DeviceStatus(host, device, description, DeviceState.HELD, job_id, owner)
+
+
 def _status(member: KnownHost, slot: DeviceSlot, holder: Job | None) -> DeviceStatus:
     device = slot.host, slot.device, member.host.devices[slot.index].description
     if holder is not None:
-        return DeviceStatus(*device, DeviceState.HELD, holder.id, holder.owner)
+        return _held(*device, holder.id, holder.owner)
     if not _accepts_work(member):
         return DeviceStatus(*device, DeviceState.OFFLINE)
     reason = member.condition.busy.get(slot.index)

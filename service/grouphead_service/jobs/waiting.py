@@ -50,8 +50,13 @@ class _Backlog:
 
     def count_before(self, score: float, oldest: tuple[float, int]) -> int:
         """Of two users with one score, the one with the older job goes first."""
-        search = bisect.bisect_right if self.oldest < oldest else bisect.bisect_left
-        return search(range(self.jobs), score, key=lambda index: self.score + index * self.step)
+        wins_ties = self.oldest < oldest
+        if not self.step:
+            return self.jobs if self.score < score or (wins_ties and self.score == score) else 0
+        # Only the nearest job can be on either side of the score.
+        nearest = round((score - self.score) / self.step)
+        its = self.score + nearest * self.step
+        return min(max(nearest + (its < score or (wins_ties and its == score)), 0), self.jobs)
 
 
 class QueueView:
@@ -134,8 +139,8 @@ class QueueView:
         if (kind, priority) not in self._levels:
             level = self._levels[kind, priority] = defaultdict(_Backlog)
             for line in self._lines[kind]:
-                first = bisect.bisect_left(line, (-priority, math.inf), key=_TURN)
-                count = bisect.bisect_left(line, (1 - priority,), key=_TURN) - first
+                first = _place((-priority, math.inf), line)
+                count = _place((1 - priority,), line) - first
                 backlog = level[line[0].owner]
                 backlog.lines.append(line)
                 backlog.before += first
@@ -151,4 +156,11 @@ class QueueView:
 
 
 def _count_before(turn: tuple[float, ...], lines: Iterable[Sequence[Job]]) -> int:
-    return sum(bisect.bisect_left(line, turn, key=_TURN) for line in lines)
+    return sum(_place(turn, line) for line in lines)
+
+
+def _place(turn: tuple[float, ...], line: Sequence[Job]) -> int:
+    """Most lines are of one priority, so the answer is mostly at one end."""
+    if turn <= line[0].turn:
+        return 0
+    return len(line) if turn > line[-1].turn else bisect.bisect_left(line, turn, key=_TURN)

@@ -20,6 +20,8 @@ from grouphead_service.files.storage import read_chunks
 from grouphead_service.hosts.agent_stream import AgentStream
 from grouphead_service.store.records import AttemptId, AttemptPhase, Job
 
+_UNREAD_BYTES = 4 << 20
+
 
 class AgentService(cluster_pb2_grpc.AgentServiceServicer):
     def __init__(self, coordinator: Coordinator) -> None:
@@ -114,6 +116,13 @@ class AgentService(cluster_pb2_grpc.AgentServiceServicer):
         size = await self._receiver().append(
             _attempt(request.attempt), request.host, request.path, request.offset, request.data
         )
+        has_grown = size // _UNREAD_BYTES > request.offset // _UNREAD_BYTES
+        if has_grown and request.path == transfer.METRICS:
+            # Rows are read as they come, so the first to open a long job's charts need not wait.
+            coordinator = self._coordinator
+            job = coordinator.jobs.job(request.attempt.job_id)
+            path = coordinator.require_files().output(job, transfer.METRICS)
+            await coordinator.series.read(path, job.batch_size)
         return cluster.AppendOutputResponse(size=size)
 
     def _receiver(self) -> OutputReceiver:

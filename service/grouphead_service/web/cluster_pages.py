@@ -22,6 +22,7 @@ from grouphead_service.coordinator.coordinator import Coordinator
 from grouphead_service.hosts.table import DeviceUse
 from grouphead_service.status import ROLE_NUMBERS, DeviceState, DeviceStatus, JobStatus, Role
 from grouphead_service.store.records import Job
+from grouphead_service.tasks import give_way
 from grouphead_service.web.runs import PAGE_JOBS
 from grouphead_service.web.visits import TEMPLATES, Page, Visit, go_to
 
@@ -107,7 +108,7 @@ class ClusterPages:
                 place = (status.waiting and status.waiting.place) or math.inf
                 heapq.heappush(fronts, (place, job.number, status, line))
             if next(calls) % _PLACES_AT_A_TIME == 0:
-                await asyncio.sleep(0)
+                await give_way()
 
         for each in [iter(line[:PAGE_JOBS]) for line in jobs.queue.lines()]:
             await advance(each)
@@ -130,7 +131,7 @@ class ClusterPages:
             card = _host_card(name, member.stream is not None, tuple(rows[name]))
             cards.append(_HostCard(name, card, member.heard is None))
             if len(cards) % 8 == 0:
-                await asyncio.sleep(0)
+                await give_way()
         return await visit.page("hosts.html", hosts=cards)
 
     async def _forget_host(self, visit: Visit) -> Response:

@@ -1,6 +1,5 @@
 """The charts of one job or of several, and the picture of a net."""
 
-import asyncio
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,6 +12,7 @@ from markupsafe import Markup
 from grouphead.runs.report.charts import HEIGHT, WIDTH, chart_of_curves
 from grouphead_service.files.series import SPEED
 from grouphead_service.status import MetricSeries
+from grouphead_service.tasks import give_way
 from grouphead_service.web.visits import TEMPLATES
 
 COLORS = 12
@@ -79,7 +79,7 @@ async def _figures(
     for place, (title, own) in enumerate(lines.items()):
         if wants_all or place < _FIGURES or own[0].series.name in _TITLES:
             figures.append(_figure(title, tuple(own), last_step, has_legend))
-            await asyncio.sleep(0)
+            await give_way()
     return Figures(figures, len(lines) - len(figures))
 
 

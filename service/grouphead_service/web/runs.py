@@ -11,6 +11,7 @@ from grouphead_service.auth.tokens import Caller
 from grouphead_service.coordinator.actions import UserActions
 from grouphead_service.coordinator.coordinator import Coordinator
 from grouphead_service.status import JobStatus, MetricSeries, State
+from grouphead_service.tasks import give_way
 
 PAGE_JOBS = 50
 
@@ -65,7 +66,7 @@ class ClusterRuns:
             if not found:
                 break
             jobs += found
-            await asyncio.sleep(0)
+            await give_way()
         return jobs, after
 
     async def status(self, caller: Caller, job_id: str) -> JobStatus:

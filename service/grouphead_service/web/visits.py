@@ -19,6 +19,7 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 from grouphead.errors import InputError
 from grouphead_service.auth.tokens import Caller
 from grouphead_service.status import JobStatus, Role, State
+from grouphead_service.tasks import give_way
 
 _SLICE_SECONDS = 0.001
 _LARGEST = 2**31 - 1
@@ -60,9 +61,9 @@ class Visit:
             for piece in TEMPLATES.get_template(template).generate(**self.shared, **values):
                 pieces.append(piece)
                 if len(pieces) % 64 == 0 and time.perf_counter() > end:
-                    await asyncio.sleep(0)
+                    await give_way()
                     end = time.perf_counter() + _SLICE_SECONDS
-            await asyncio.sleep(0)
+            await give_way()
         return HTMLResponse("".join(pieces).encode(errors="backslashreplace"), code)
 
 
