@@ -64,8 +64,14 @@ def assert_trains_as_pytorch_does(folder, name, variant, device):
     assert_agrees(got, {key: want[key] for key in got})
 
 
-@each_model
-@each_variant
+@pytest.mark.parametrize(
+    ("name", "variant"),
+    [
+        pytest.param(name, variant, marks=[] if row == column % 3 else pytest.mark.slow)
+        for row, name in enumerate(_MODELS)
+        for column, variant in enumerate(_VARIANTS)
+    ],
+)
 def test_three_steps_equal_pytorchs_with_no_onnx_file_left(name, variant, tmp_path):
     assert_trains_as_pytorch_does(tmp_path, name, variant, "reference")
 
@@ -75,6 +81,7 @@ def test_three_steps_equal_pytorchs_on_each_device(device, tmp_path):
     assert_trains_as_pytorch_does(tmp_path, "language", "dynamo-dynamic", device)
 
 
+@pytest.mark.slow
 @each_model
 @each_variant
 def test_free_axes_take_any_length_and_fixed_ones_say_so(name, variant):

@@ -106,6 +106,26 @@ def test_a_weight_that_two_nodes_read_is_shared_but_its_identity_is_a_copy(write
     assert third.data.all()
 
 
+def test_the_newer_exporters_notes_name_what_it_has_merged_or_folded(tmp_path):
+    graph = """(float[N, 2, 2] x) => (float[N, 2, 2] y) {
+        c = Conv(x, "conv.weight")  y = LayerNormalization(c, "norm.bias", "norm.bias") }"""
+    model = model_of(graph, **{"conv.weight": normal(2, 2, 1), "norm.bias": normal(2)})
+    names = ("conv.weight", "bn.weight", "bn.bias", "norm.weight", "norm.bias")
+    signature = "".join(f"p{at}: PARAMETER target='{name}'\n" for at, name in enumerate(names))
+    model.graph.metadata_props.add(
+        key="pkg.torch.export.ExportedProgram.graph_signature", value=signature
+    )
+    conv, norm = (node.metadata_props for node in model.graph.node)
+    conv.add(key="pkg.onnxscript.rewriter.rule_name", value="FuseBatchNormIntoConv")
+    conv.add(key="pkg.torch.onnx.fx_node", value="(args = (%conv, %p1, %p2))")
+    norm.add(key="pkg.torch.onnx.fx_node", value="(args = (%c, [2], %p3, %p4))")
+    onnx.save(model, tmp_path / "model.onnx")
+    params = grouphead.Net(tmp_path / "model.onnx", device="reference").params
+    assert {name: len(blobs) for name, blobs in params.items()} == {"conv": 2, "norm": 2}
+    params["norm"][0].data[...] = 0
+    assert params["norm"][1].data.all()
+
+
 def test_float16_weights_are_computed_with_as_float32(write):
     w, x = np.float16(normal(3, 2)), normal(4, 3)
     path = write("(float16[N, 3] x) => (float16[N, 2] y) { y = MatMul(x, w) }", w=w)
@@ -397,7 +417,7 @@ def test_a_file_that_is_no_usable_model_is_told_apart(content, cause, tmp_path):
 def test_a_damaged_file_is_read_or_refused(tmp_path):
     graph = f"(float[N, 4, 3] x) => (float[N, 4, 3] y) {{ {_NORM.format(1)} }}"
     content = model_of(graph, gain=normal(4, 1), eps=normal(1)).SerializeToString()
-    assert_survives_mutation(read_onnx, tmp_path / "model.onnx", content)
+    assert_survives_mutation(read_onnx, tmp_path / "model.onnx", content, count=150)
 
 
 @pytest.mark.slow

@@ -130,14 +130,15 @@ def array_of(tensor: Any) -> Array:
 
 
 def notes_of(message: Any) -> dict[str, str]:
-    return {each.key: each.value for each in message.metadata_props}
+    # Protobuf gives bytes for text that is no UTF-8.
+    return {each.key: str(each.value) for each in message.metadata_props}
 
 
 def nodes_of(protos: Iterable[Any], opset: int, origin: Origin) -> list[Node]:
     return [
         Node(
             proto.op_type if proto.domain in _STANDARD else f"{proto.domain}.{proto.op_type}",
-            proto.name,
+            str(proto.name),
             tuple(proto.input),
             tuple(proto.output),
             {each.name: helper.get_attribute_value(each) for each in proto.attribute},
@@ -164,7 +165,8 @@ def _module(proto: Any) -> str:
     if scopes := names_in(notes_of(proto).get("pkg.torch.onnx.name_scopes", "")):
         return "".join(scopes[-2:-1])
     parts: list[str] = []
-    for part in proto.name.split("/")[1:-1] if proto.name.startswith("/") else ():
+    start, *path = str(proto.name).split("/")
+    for part in () if start else path[:-1]:
         if parts and part.startswith(f"{parts[-1]}."):
             parts.pop()
         parts.append(part)

@@ -5,6 +5,7 @@ older one leaves an Identity node for each of the others. The newer one leaves n
 but its metadata still says which parameters each node read.
 """
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,6 +18,7 @@ from grouphead.formats.onnx.values import Array, Value, Weight
 
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
 _FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
+_REWRITTEN_BY = "pkg.onnxscript.rewriter.rule_name"
 _LARGEST_MERGED = 1024
 _MADE_UP = re.compile(r".*(onnx::.*|\bval_\d+|_v_\d+|_output_\d+)|\d+")
 
@@ -80,38 +82,44 @@ class Initializers:
         return None
 
     def as_read_by(self, node: Node, index: int, value: Value) -> Value:
-        name = node.inputs[index]
-        if self._stored.get(name) is not value or not isinstance(value, Weight | np.ndarray):
+        """The parameter that an input stands for in this node, if others have the same values."""
+        if self._stored.get(node.inputs[index]) is not value:
             return value
-        array = value.array if isinstance(value, Weight) else value
         if node.type == "Identity" and isinstance(value, Weight):
             is_copy = self._is_from_pytorch and not self._kinds
-            return Weight(node.outputs[0], array, False, value.is_doubtful) if is_copy else value
-        if not self._kinds or array.size > _LARGEST_MERGED or array.dtype.kind != "f":
+            return (
+                Weight(node.outputs[0], value.array, False, value.is_doubtful) if is_copy else value
+            )
+        # A convolution that has taken in a BatchNorm has that one's metadata.
+        has_other_notes = index == 1 and "FuseBatchNorm" in node.notes.get(_REWRITTEN_BY, "")
+        is_small = value.dtype.kind == "f" and math.prod(value.shape) <= _LARGEST_MERGED
+        if self._kinds and is_small and not has_other_notes:
+            return self._unmerged(node, index, value)
+        return value
+
+    def _unmerged(self, node: Node, index: int, value: Any) -> Any:
+        name, read = node.inputs[index], self._read_in_pytorch(node)
+        is_bias = index == 2 or node.type == "Add"
+        fitting = [each for each in read if each.endswith("bias") == is_bias]
+        meant = fitting or read
+        if set(meant) & set(self._made_of(name)):
             return value
-        read = self._read_in_pytorch(node)
-        if set(read) & set(self._made_of(name)):
-            return value
-        stored = [each for each in node.inputs if each in self._stored]
         if not isinstance(value, Weight):
             # A parameter of ones or zeros may have been merged into a buffer or a constant.
             takes_weights = node.type.endswith(("Normalization", "Conv", "Gemm")) and index in (
                 1,
                 2,
             )
-            is_bias = node.type == "Add" and any(each.endswith("bias") for each in read)
-            if not (read and (takes_weights or is_bias) and array.ndim == 1):
+            if not (fitting and value.ndim == 1 and (takes_weights or node.type == "Add")):
                 return value
-        key = (name, node.module, *read, *stored)
+            value = Weight(name, value)
+        key = (name, node.module, is_bias, *meant, *filter(self._stored.__contains__, node.inputs))
         if key not in self._copies:
-            is_bias = index == 2 or node.type == "Add"
-            fitting = [each for each in read if each.endswith("bias") == is_bias] or read
-            is_first = isinstance(value, Weight) and not read and self._is_at_home(value, node)
-            wish = fitting[0] if fitting else f"{node.module or node.name}.{name.split('.')[-1]}"
+            wish = meant[0] if meant else f"{node.module or node.name}.{name.split('.')[-1]}"
             self._copies[key] = (
                 value
-                if is_first and isinstance(value, Weight)
-                else Weight(self._unused(wish), array, False, not read and value.is_doubtful)  # type: ignore[union-attr]
+                if not meant and self._is_at_home(value, node)
+                else Weight(self._unused(wish), value.array, False, value.is_doubtful and not meant)
             )
         return self._copies[key]
 

@@ -51,6 +51,8 @@ class Translator:
                 results = self._results(op, workspace)
             except InputError as error:
                 results = [Unavailable(error)] * len(op.outputs)
+            except MemoryError:
+                results = [Unavailable(op.error("its result is too large"))] * len(op.outputs)
             except (UnsupportedTypeError, TooLargeError) as error:
                 results = [Unavailable(op.error(str(error)))] * len(op.outputs)
             except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
