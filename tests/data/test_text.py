@@ -1,5 +1,6 @@
 import gzip
 import json
+import os
 import random
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from grouphead.data import tokens
 from grouphead.data.sources import text as text_source
 from grouphead.data.sources.opening import reopen_source
 from grouphead.errors import InputError
+from grouphead.host.data_cache import cached
 from tests.data.files import job_with, opened, parts_of, take
 
 TEXT = "Grüße aus Köln,\nsaid the cat.\n\nThe end.\n"
@@ -140,3 +142,16 @@ def test_a_wrong_tokenizer_or_too_few_classes_are_named(tmp_path):
     source.check_labels("label", 123, None)
     with pytest.raises(InputError, match="ids up to 122, but the net has 122 classes"):
         source.check_labels("label", 122, None)
+
+
+def test_cache_entries_that_are_long_unused_are_removed(tmp_path, monkeypatch):
+    monkeypatch.setenv("GROUPHEAD_CACHE_DIR", str(tmp_path))
+    for name, days in (("old", 31), ("recent", 29)):
+        (entry := tmp_path / "data" / name).mkdir(parents=True)
+        (entry / "0.bin").touch()
+        (entry / "lock").touch()
+        os.utime(entry / "lock", (0, entry.stat().st_mtime - days * 86400))
+    with cached("new", [], lambda: [b"ids"]) as stream:
+        assert stream.read() == b"ids"
+    assert not (tmp_path / "data/old").exists()
+    assert (tmp_path / "data/recent/0.bin").exists()

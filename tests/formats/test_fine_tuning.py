@@ -19,6 +19,7 @@ from grouphead.runs.plan import plan_run
 from grouphead.training.data_review import review_data
 from grouphead.training.replica import Replica
 from tests.commands import run_grouphead
+from tests.deployment.scorers import CLASSIFIER, photos, run_of
 from tests.formats.hub import models
 from tests.service.cluster import Cluster
 
@@ -141,6 +142,35 @@ def test_the_resolved_job_needs_no_model(folder):
     again = grouphead.load_job(folder / "resolved.yaml")
     assert (again.net, again.data, again.weight_files) == (job.net, job.data, job.weight_files)
     assert again.net.freeze == ("conv1",)
+
+
+@pytest.mark.parametrize("order", ["bgr", "rgb"])
+def test_our_own_export_is_tuned_in_the_colour_order_that_it_learnt(order, tmp_path):
+    run = run_of(tmp_path, CLASSIFIER, {"train": photos(tmp_path) | {"channel_order": order}})
+    grouphead.export(run, tmp_path / "model.onnx", to="onnx")
+    job = grouphead.load_job(write_job(tmp_path, "model.onnx"))
+    assert job.data.train.channel_order == order
+
+
+def test_our_own_export_gets_a_new_head_and_keeps_its_mean_and_scale(folder):
+    layers = [
+        {"name": "scores", "type": "InnerProduct", "num_output": 3},
+        {"name": "loss", "type": "SoftmaxWithLoss", "bottom": ["scores", "label"]},
+    ]
+    (old := folder / "old").mkdir()
+    train = photos(old) | {"transform": {"mean_value": [1, 2, 3], "scale": [0.1, 0.2, 0.3]}}
+    run = run_of(old, layers, {"train": train}, {"scores": [np.ones((3, 48)), np.ones(3)]})
+    grouphead.export(run, folder / "model.onnx", to="onnx")
+    job = write_job(folder, {"pretrained": "model.onnx", "classes": 7}, {"path": "old/photos"})
+    solver = grouphead.Solver(job, device="reference")
+
+    def values():
+        return [blob.data.copy() for blobs in solver.net.params.values() for blob in blobs]
+
+    before = values()
+    solver.step()
+    changed = [new.shape for old, new in zip(before, values(), strict=True) if (old != new).any()]
+    assert changed == [(7, 48), (7,)]
 
 
 def notices_for(folder, caplog, data, labels=(0, 1, 2, 3, 4), net=None):

@@ -7,7 +7,6 @@ hosts nor the output folder need the model's own files.
 
 import hashlib
 import os
-import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -26,6 +25,7 @@ from grouphead.formats.pretrained import (
 )
 from grouphead.formats.pretrained_model import Pretrained
 from grouphead.formats.weights import Weights, write_weights
+from grouphead.host.data_cache import remove_unused
 from grouphead.host.environment import cache_folder
 from grouphead.spec.base import Origin
 from grouphead.spec.data import IGNORE_LABEL, DataSpec, TextSource, Transform
@@ -33,7 +33,6 @@ from grouphead.spec.documents import Document, from_python
 from grouphead.spec.validation import validate
 
 _CACHE = "pretrained-v1"
-_UNUSED_SECONDS = 30 * 24 * 3600
 _WITH_COLOURS = ("image_folder", "image_list", "image_mask", "leveldb", "lmdb", "tar")
 
 
@@ -84,15 +83,18 @@ def _require_its_size(model: Pretrained, data: DataSpec, origin: Origin) -> None
 
 
 def _loss_layers(model: Pretrained, has_masks: bool, net: Document) -> list[dict[str, Any]]:
-    if len(model.outputs) > 1:
+    makers = {top: layer for layer in model.net.layers for top in layer.top}
+    # The loss takes a softmax itself. Our own exports give the scores both before and after one.
+    scores, *others = dict.fromkeys(
+        makers[name].bottom[0] if makers[name].type in ("Softmax", "Split") else name
+        for name in model.outputs
+    )
+    if others:
         raise net.error(
             f"the model has several outputs ({', '.join(model.outputs)}), so it is not clear what "
             "to train; add a loss under layers",
             "pretrained",
         )
-    # The loss takes a softmax itself.
-    last = next(layer for layer in reversed(model.net.layers) if model.outputs[0] in layer.top)
-    scores = last.bottom[0] if last.type == "Softmax" else model.outputs[0]
     common: dict[str, Any] = {"bottom": [scores, "label"]}
     common |= {"axis": 2} if model.task == "language" else {}
     common |= {"ignore_label": IGNORE_LABEL} if has_masks else {}
@@ -104,6 +106,7 @@ def _loss_layers(model: Pretrained, has_masks: bool, net: Document) -> list[dict
 
 
 def _with_model_defaults(data: Document, model: Pretrained, preprocess: bool) -> Document:
+    order = model.own_channel_order or "rgb"
     for phase in ("train", "test"):
         written = data.value.get(phase)
         if not isinstance(written, dict):
@@ -115,7 +118,7 @@ def _with_model_defaults(data: Document, model: Pretrained, preprocess: bool) ->
                 source = source.with_item("tokenizer", tokenizer)
         elif "split" not in written or "transform" in written:
             if kind in _WITH_COLOURS and "channel_order" not in written:
-                source = source.with_item("channel_order", Document("rgb"))
+                source = source.with_item("channel_order", Document(order))
             if preprocess and model.preprocessing:
                 source = _with_preprocessing(source, model.preprocessing, data)
         data = data.with_item(phase, source)
@@ -189,7 +192,7 @@ def _cached(weights: Weights, origin: Origin) -> Path:
                 os.utime(path)
         else:
             path.parent.mkdir(parents=True, exist_ok=True)
-            _remove_unused(path.parent)
+            remove_unused(path.parent)
             write_weights(path, weights)
     except (OSError, RuntimeError) as error:
         raise InputError(
@@ -198,10 +201,3 @@ def _cached(weights: Weights, origin: Origin) -> Path:
             origin.locate(),
         ) from None
     return path.absolute()
-
-
-def _remove_unused(folder: Path) -> None:
-    for path in folder.iterdir():
-        with suppress(OSError):
-            if path.stat().st_mtime < time.time() - _UNUSED_SECONDS:
-                path.unlink()

@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import json
 import os
+import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -38,13 +39,25 @@ def cached(settings: object, files: Sequence[Path], make: _Make) -> BinaryIO:
             except (OSError, RuntimeError):
                 folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             else:
-                _remove_unused(folder.parent)
+                remove_unused(folder.parent)
             return _open_entry(folder, files, make)
     except OSError as error:
         raise InputError(
             f'cannot keep the cache of the data in "{folder}": {error.strerror}; make room '
             "there, or set GROUPHEAD_CACHE_DIR to another folder"
         ) from None
+
+
+def remove_unused(root: Path) -> None:
+    """Of a cache's entries: files that each use touches, or folders whose lock it truncates."""
+    for marker in (*root.glob("*/lock"), *filter(os.path.isfile, root.glob("*"))):
+        with suppress(OSError):
+            if time.time() - marker.stat().st_mtime <= _UNUSED_SECONDS:
+                continue
+            if marker.parent == root:
+                marker.unlink()
+            else:
+                shutil.rmtree(marker.parent)
 
 
 def _open_entry(folder: Path, files: Sequence[Path], make: _Make) -> BinaryIO:
@@ -72,16 +85,6 @@ def _open_entry(folder: Path, files: Sequence[Path], make: _Make) -> BinaryIO:
 def _state(files: Sequence[Path]) -> str:
     """A copy may keep its old mtime, but not its ctime."""
     return _digest([(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(os.stat, files)])
-
-
-def _remove_unused(root: Path) -> None:
-    """Each use truncates its folder's lock, and so renews the time of that."""
-    for lock in root.glob("*/lock"):
-        with suppress(OSError):
-            if time.time() - lock.stat().st_mtime > _UNUSED_SECONDS:
-                for path in (*lock.parent.glob("*.bin"), lock):
-                    path.unlink()
-                lock.parent.rmdir()
 
 
 def _digest(value: object) -> str:

@@ -21,6 +21,8 @@ _FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
 _REWRITTEN_BY = "pkg.onnxscript.rewriter.rule_name"
 _LARGEST_MERGED = 1024
 _MADE_UP = re.compile(r".*(onnx::.*|\bval_\d+|_v_\d+|_output_\d+)|\d+")
+_OWN_TRANSFORM = re.compile(r"\d+:.*_transformed_*/constant:\d+")
+"""The mean and scale that Grouphead's exports have inside, which would learn far too fast."""
 
 
 def is_made_up(name: str) -> bool:
@@ -56,6 +58,8 @@ class Initializers:
 
     def _classified(self, name: str, array: Array) -> Weight | Array:
         if array.dtype.kind != "f" or not array.ndim or not array.size or _is_mask(array):
+            return array
+        if _OWN_TRANSFORM.fullmatch(name):
             return array
         if not self._kinds:
             return self._tied(name, array) or Weight(name, array, is_doubtful=array.size == 1)

@@ -216,7 +216,11 @@ class _Reader:
     def _task(
         self, outputs: Sequence[Blob], sizes: Sizes
     ) -> tuple[Literal["classify", "language"] | None, Blob | None]:
-        """Also the top of a classifier's head."""
+        """Also the top of a classifier's head. Its scores may come with their softmax."""
+        makers = [self._net.layer_of[y] for y in outputs]
+        if sorted(each.type for each in makers) == ["Softmax", "Split"]:
+            is_one = makers[0].bottoms[0] is makers[1].bottoms[0]
+            outputs = outputs[:1] if is_one else outputs
         if len(outputs) != 1 or len(self._inputs) != 1:
             return None, None
         (x,), (y,), layer_of = self._inputs, outputs, self._net.layer_of
