@@ -27,7 +27,6 @@ LIMITS = {
     "sequences": "must be a tensor",
     "empty axes": "on an empty axis",
     "further outputs": "its output .* is not supported",
-    "old operator sets": "uses operator set",
     "options": "not supported|is supported on|cannot crop|needs fmod",
 }
 """The kinds of refusal that the manual lists, by their messages."""

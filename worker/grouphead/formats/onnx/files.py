@@ -64,7 +64,7 @@ def load_model(path: Path, where: Location | None) -> Any:
         model = onnx.ModelProto()
     if not model.graph.output or not model.opset_import:
         raise InputError(f'"{path}" is not an ONNX model, or is cut short', where)
-    if opset_of(model) < OLDEST_OPSET:
+    if opset_of(model) < OLDEST_OPSET and any(_has_changed(x, model) for x in model.graph.node):
         raise InputError(
             f'"{path}" uses operator set {opset_of(model)}; export it for 13 or later', where
         )
@@ -80,6 +80,15 @@ def load_model(path: Path, where: Location | None) -> Any:
 
 def opset_of(model: Any) -> int:
     return max((each.version for each in model.opset_import if each.domain in _STANDARD), default=0)
+
+
+def _has_changed(node: Any, model: Any) -> bool:
+    """Whether its operator was defined anew between the model's set and the oldest that is read."""
+    try:
+        schema = onnx.defs.get_schema(str(node.op_type), OLDEST_OPSET)
+    except onnx.defs.SchemaError:
+        return True
+    return schema.since_version > opset_of(model)
 
 
 def _tensors(graph: Any) -> Iterator[Any]:

@@ -85,7 +85,7 @@ class Initializers:
                     return replace(each, is_transposed=True)
         return None
 
-    def as_read_by(self, node: Node, index: int, value: Value) -> Value:
+    def as_read_by(self, node: Node, index: int, value: Value) -> Any:
         """The parameter that an input stands for in this node, if others have the same values."""
         if self._stored.get(node.inputs[index]) is not value:
             return value

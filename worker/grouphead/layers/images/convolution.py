@@ -190,7 +190,7 @@ class DynamicConvolution(Convolution):
         return self.plain(len(io.bottom)).forward(own)
 
     def plain(self, bottom_count: int) -> Convolution:
-        return Convolution.model_construct(**(dict(self) | {"bias_term": bottom_count > 2}))
+        return Convolution.model_validate(dict(self) | {"bias_term": bottom_count > 2})
 
 
 @register
