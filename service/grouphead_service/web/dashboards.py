@@ -19,6 +19,7 @@ from grouphead_service.web.folders import FolderRuns
 from grouphead_service.web.job_forms import JobForms
 from grouphead_service.web.job_pages import JobPages
 from grouphead_service.web.runs import ClusterRuns
+from grouphead_service.web.sweep_pages import SweepPages
 
 _READER = "reader"
 
@@ -33,7 +34,8 @@ def cluster_dashboard(
     coordinator: Coordinator, guard: Guard, key: bytes, names: list[str]
 ) -> Dashboard:
     runs, cluster = ClusterRuns(coordinator), ClusterPages(coordinator)
-    parts = JobPages(runs, cluster.summary), JobForms(coordinator, runs), cluster
+    sweeps, forms = SweepPages(coordinator), JobForms(coordinator, runs)
+    parts = JobPages(runs, cluster.summary, sweeps.recent), forms, cluster, sweeps
     access = Access(coordinator.tokens, guard, key, names)
     return Dashboard(access, [page for part in parts for page in part.pages()])
 

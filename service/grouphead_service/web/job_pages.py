@@ -11,8 +11,10 @@ from starlette.responses import Response
 from grouphead.errors import InputError
 from grouphead.spec.solver import goal_by_name
 from grouphead_service import comparison, transfer
+from grouphead_service.auth.tokens import Caller
 from grouphead_service.errors import NotFoundError
 from grouphead_service.status import JobStatus, Role, State
+from grouphead_service.sweep_status import SweepStatus
 from grouphead_service.web import figures
 from grouphead_service.web.downloads import Tail, read_tail, send_file, shown_as
 from grouphead_service.web.runs import Runs, Search, without_defaults
@@ -25,10 +27,15 @@ _SETTINGS_SHOWN = 300
 
 
 class JobPages:
-    """`summary` gives the cluster's figures for the front page."""
+    """For the front page, `summary` gives a cluster's figures, and `sweeps` its new sweeps."""
 
-    def __init__(self, runs: Runs, summary: Callable[[], Mapping[str, Any]] | None = None) -> None:
-        self._runs, self._summary = runs, summary
+    def __init__(
+        self,
+        runs: Runs,
+        summary: Callable[[], Mapping[str, Any]] | None = None,
+        sweeps: Callable[[Caller], Sequence[SweepStatus]] = lambda _: (),
+    ) -> None:
+        self._runs, self._summary, self._sweeps = runs, summary, sweeps
 
     def pages(self) -> list[Page]:
         return [
@@ -45,8 +52,8 @@ class JobPages:
     async def _list(self, visit: Visit) -> Response:
         jobs: Sequence[JobStatus]
         query, state, jobs, after, problem = visit.query("q"), visit.query("state"), (), "", ""
-        if re.fullmatch("[0-9a-f]{12}", query):
-            return go_to(f"/jobs/{query}")
+        if re.fullmatch("s?[0-9a-f]{12}", query):
+            return go_to(f"/{'sweeps' if query[0] == 's' else 'jobs'}/{query}")
         try:
             jobs, after = await self._runs.find(_search(query, state, visit.query("after")))
         except InputError as error:
@@ -61,6 +68,7 @@ class JobPages:
             is_later=bool(visit.query("after")),
             problem=problem,
             summary=self._summary and self._summary(),
+            sweeps=() if query or state or visit.query("after") else self._sweeps(visit.caller),
         )
 
     async def _overview(self, visit: Visit) -> Response:

@@ -1,9 +1,11 @@
 """Sweeps and comparisons on real workers, from the command line."""
 
 import json
+import runpy
 
 import pytest
 
+from tests.pages import ROOT
 from tests.service.cluster import kill, until
 
 pytestmark = pytest.mark.slow
@@ -69,3 +71,18 @@ def test_a_sweep_halves_and_outlives_its_coordinator(cluster, held):
     ]
     assert cluster.run("delete", sweep[:5]).returncode == 0
     assert list(cluster.client.jobs()) == []
+
+
+def test_optuna_drives_the_client(cluster, tiny):
+    pytest.importorskip("optuna")
+    cluster.serve("--cpu-workers", "2")
+    job = tiny.folder / "job.yaml"
+    job.write_text(job.read_text().replace("workers: 2", "workers: 1"))
+    search = runpy.run_path(str(ROOT / "configs/optuna_search.py"))["search"]
+    study = search(cluster.client, str(job), trials=2)
+    assert len(list(cluster.client.jobs(tags="optuna", states=["succeeded"]))) == 2
+    for trial in study.trials:
+        job_id = trial.user_attrs["job"]
+        assert trial.value == cluster.client.status(job_id).progress.test["accuracy"]
+        solver = cluster.client.settings(job_id)["solver"]
+        assert trial.params == {f"solver.{key}": solver[key] for key in ("base_lr", "momentum")}

@@ -154,7 +154,7 @@ function read(figure, share) {
 }
 
 function followPointer(event) {
-  const svg = event.target.closest?.("figure svg");
+  const svg = event.target.closest?.("figure[data-points] svg");
   if (!svg) return read(null);
   const { x } = new DOMPoint(event.clientX, event.clientY).matrixTransform(svg.getScreenCTM().inverse());
   read(svg.parentNode, x / svg.parentNode.dataset.width);

@@ -1,0 +1,135 @@
+"""Sweeps through the API of a real coordinator."""
+
+import sqlite3
+
+import pytest
+
+from grouphead.errors import InputError
+from grouphead_service import DeniedError, NotFoundError, limits
+from grouphead_service.coordinator.halver import Halver
+from grouphead_service.store import database
+from tests.service.staged_sweeps import (
+    complete,
+    evaluate,
+    metrics,
+    stop_when_told,
+    submit_sweep,
+    sweep_request,
+)
+from tests.service.staging import SECONDS, Host, refusal
+from tests.service.tiny_jobs import job_spec
+
+HALVING = {"factor": 3, "rounds": 2}
+
+
+def test_halving_takes_up_what_it_missed_before_a_restart(server, monkeypatch):
+    async def miss(_):
+        pass
+
+    sweep, (good, poor) = submit_sweep(server, sweep_request(0.1, 1e-6, halving=HALVING))
+    host = Host(server, devices=["cpu"])
+    with monkeypatch.context() as patch:
+        patch.setattr(Halver, "review", miss)
+        complete(host, good, (10, 0.7), (30, 0.8), (90, 0.9))
+        evaluate(host, poor, (5, 0.1))
+        row = metrics((10, 0.2))
+        host.append("metrics.jsonl", len(metrics((5, 0.1))), b'["test"]\n' + row + row[:20])
+        server.stop()
+    server.start()
+    host.attach()
+    stop_when_told(server, host, poor, 12)
+    status = server.client.sweeps.wait(sweep, timeout=SECONDS)
+    assert (status.state, status.counts) == ("succeeded", {"succeeded": 1, "halved": 1})
+    assert (status.best.job.id, status.best.value) == (good, 0.9)
+    history = [event.text for event in server.client.status(poor).events]
+    assert "its accuracy of 0.2 is not among the best 1 of 2 in round 1" in history
+    assert not server.client.resume(poor).halved
+    assert server.client.sweeps.status(sweep).state == "running"
+
+
+def test_a_stopped_trial_is_resumed_when_the_one_that_beat_it_fails(server):
+    sweep, (fast, slow) = submit_sweep(server, sweep_request(1, 0.1, halving=HALVING))
+    a, b = (Host(server, name, ["cpu"]) for name in "ab")
+    evaluate(a, fast, (10, 0.7))
+    evaluate(b, slow, (10, 0.5))
+    stop_when_told(server, b, slow, 12)
+    a.finish(failure={"kind": "FAILURE_KIND_ERROR", "message": "the loss is NaN"})
+    a.exit()
+    for status in server.client.sweeps.watch(sweep, timeout=SECONDS):
+        assert status.state == "running"
+        if status.counts == {"failed": 1, "running": 1}:
+            break
+    resumed = server.client.status(slow)
+    assert (resumed.attempt, resumed.progress.step) == (2, 12)
+
+
+def test_a_sweep_is_queued_whole_or_not_at_all(server, monkeypatch):
+    server.client.set_user("ann", max_devices=1)
+    faults = [
+        ({"spec": "{}"}, "INVALID_ARGUMENT", "trial 3: the submitted job is not valid"),
+        ({"spec": job_spec(workers=2).to_wire()}, "PERMISSION_DENIED", "ann may hold 1"),
+        (
+            {"spec": job_spec().to_wire(), "inputs": [{"path": "w", "sha256": "0" * 64}]},
+            "FAILED_PRECONDITION",
+            "has not been uploaded",
+        ),
+    ]
+    for job, code, words in faults:
+        request = sweep_request(1, 2)
+        request.trials.add(job=job)
+        name, details = refusal(submit_sweep, server, request)
+        assert (name, words in details) == (code, True), details
+    for request in sweep_request(), sweep_request(float("nan")), sweep_request(1, metric=""):
+        assert refusal(submit_sweep, server, request)[0] == "INVALID_ARGUMENT"
+    assert "factor" in refusal(submit_sweep, server, sweep_request(1, halving={"factor": 1}))[1]
+    with monkeypatch.context() as patch:
+        patch.setattr(limits, "QUEUED_JOBS", 2)
+        assert "queue is full" in refusal(submit_sweep, server, sweep_request(1, 2, 3))[1]
+    insert = database._insert_job
+
+    def fill_disk(connection, job, submission):
+        if job.name == "tiny-2":
+            raise sqlite3.OperationalError("database or disk is full")
+        insert(connection, job, submission)
+
+    monkeypatch.setattr(database, "_insert_job", fill_disk)
+    assert refusal(submit_sweep, server, sweep_request(1, 2))[0] == "RESOURCE_EXHAUSTED"
+    assert [*server.client.jobs(), *server.client.sweeps.list()] == []
+
+
+def test_a_key_queues_a_sweep_once(server):
+    first = submit_sweep(server, sweep_request(1, 2, key="k"))
+    assert submit_sweep(server, sweep_request(1, 2, key="k")) == first
+    assert refusal(submit_sweep, server, sweep_request(1, 3, key="k"))[0] == "ALREADY_EXISTS"
+    assert submit_sweep(server, sweep_request(1, 2, key="k"), by="bob") != first
+    assert [each.id for each in server.client.sweeps.list(owner="ann")] == [first[0]]
+
+
+def test_only_the_owner_steers_a_sweep_or_sees_its_parameters(server):
+    sweep, jobs = submit_sweep(server, sweep_request(1, 2))
+    ann, bob = server.client_of("ann"), server.client_of("bob")
+    seen = [[t.parameters for t in each.sweeps.status(sweep[:4]).trials] for each in (ann, bob)]
+    assert seen == [[{"solver.base_lr": 1}, {"solver.base_lr": 2}], [{}, {}]]
+    for call, id_ in (
+        (bob.sweeps.cancel, sweep),
+        (bob.sweeps.delete, sweep),
+        (bob.settings, jobs[0]),
+    ):
+        with pytest.raises(DeniedError, match="ann's"):
+            call(id_)
+    with pytest.raises(InputError, match="first cancel it"):
+        ann.sweeps.delete(sweep)
+    with pytest.raises(InputError, match="is a sweep, not a job"):
+        ann.resume(sweep)
+    assert ann.sweeps.cancel(sweep).state == "cancelled"
+    ann.delete(jobs[0])
+    assert ann.sweeps.status(sweep).counts == {"cancelled": 1}
+    assert ann.sweeps.delete(sweep) == sweep
+    for call, id_ in (ann.sweeps.status, sweep), (ann.status, jobs[1]):
+        with pytest.raises(NotFoundError):
+            call(id_)
+
+
+def test_sweeps_are_listed_in_pages(server):
+    ids = [submit_sweep(server, sweep_request(1))[0] for _ in range(22)]
+    assert [each.id for each in server.client.sweeps.list()] == ids[::-1]
