@@ -29,7 +29,7 @@ ASSUMED = frozenset(
 UNNEEDED = frozenset(
     {
         *("mpich", "onednn-cpu-gomp", "onednn-devel-cpu-gomp"),
-        *("pip", "selenium", "starlette", "uvicorn"),
+        *("optuna", "pip", "selenium", "starlette", "uvicorn"),
         *("grouphead", "hatchling", "hdf5plugin", "pillow-heif", "plyvel", "tensorboard"),
     }
 )

@@ -41,9 +41,9 @@ def cost_of(value: float | None, goal: Goal) -> float:
 def standing(
     state: State, progress: Progress, value: float | None, goal: Goal
 ) -> tuple[float, ...]:
-    """Sorts the best first, with ties settled by the test loss."""
+    """Sorts the best first, with ties won by a job that finished, and then by the test loss."""
     cost, loss = cost_of(value, goal), cost_of(progress.test.get("loss"), "min")
-    return cost == math.inf, state is State.FAILED, cost, loss
+    return cost == math.inf, state is State.FAILED, cost, state is not State.SUCCEEDED, loss
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from dataclasses import replace
 from grouphead.spec.sweep import HALVING_ENDS
 from grouphead_service.jobs import lifecycle
 from grouphead_service.status import State
-from grouphead_service.store.records import AttemptPhase, Job, Sweep, Trial
+from grouphead_service.store.records import AttemptPhase, Intent, Job, Sweep, Trial
 from grouphead_service.sweep_status import Halving, cost_of, value_of
 
 
@@ -46,8 +46,7 @@ def halve(sweep: Sweep, jobs: Sequence[Job]) -> list[Job]:
     """
     if (halving := sweep.halving) is None:
         return []
-    # Otherwise a rate that leads early and then diverges would stop all the sound ones.
-    rivals = [job for job in jobs if job.state is not State.FAILED]
+    rivals = [job for job in jobs if not _has_dropped_out(job)]
     costs = {job.id: _costs(sweep, halving, job) for job in rivals}
     rounds = [
         sorted(each[index] for each in costs.values() if len(each) > index)
@@ -86,6 +85,12 @@ def successor(sweep: Sweep, jobs: Sequence[Job]) -> Job | None:
         if job.is_halved and (cost := cost_of(score(sweep, job), sweep.goal)) < math.inf
     }
     return min((job for job in jobs if job.id in costs), key=lambda j: costs[j.id], default=None)
+
+
+def _has_dropped_out(job: Job) -> bool:
+    """Otherwise a rate that leads early and then diverges would stop all the sound ones."""
+    was_cut_short = job.is_halved or job.attempt.intent is Intent.TIME_LIMIT
+    return job.state is State.FAILED or (job.state is State.CANCELLED and not was_cut_short)
 
 
 def _costs(sweep: Sweep, halving: Halving, job: Job) -> list[float]:

@@ -73,8 +73,9 @@ def test_what_is_not_finite_is_the_worst():
     assert stopped(trial("a", (10, math.nan)), trial("b", (10, math.nan))) == ""
 
 
-def test_a_trial_that_failed_stops_no_other():
-    assert stopped(trial("a", (10, 0.9), state="failed"), trial("b", (10, 0.5))) == ""
+@pytest.mark.parametrize("state", ["failed", "cancelled"])
+def test_a_trial_that_dropped_out_stops_no_other(state):
+    assert stopped(trial("a", (10, 0.9), state=state), trial("b", (10, 0.5))) == ""
 
 
 def test_the_leader_goes_on_though_it_began_badly():
