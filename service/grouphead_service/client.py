@@ -214,11 +214,15 @@ class Client:
         epochs: float | None = None,
         solver_patience: int | None = None,
         time_limit: float | str | None = None,
+        host_memory: int | str | None = None,
     ) -> JobStatus:
         """Queues a job that has ended, to go on from its last checkpoint.
 
         Its time counts from nothing again. `time_limit` is seconds, as in "4h", or "none".
+        `host_memory` is bytes, as in "16G", or "none".
         """
+        if host_memory is not None:
+            host_memory = 0 if _is_none(host_memory) else _parsed(parse_size, host_memory)
         seconds = time_limit
         if time_limit is not None:
             seconds = 0 if _is_none(time_limit) else _parsed(parse_duration, time_limit)
@@ -229,6 +233,7 @@ class Client:
             "epochs": epochs,
             "patience": solver_patience,
             "time_limit": seconds,
+            "host_memory": host_memory,
         }
         request = message(jobs_pb2.ResumeJobRequest, job_id=job_id, **changes)
         response = self._calls.unary(self._jobs.ResumeJob, request, repeatable=False)

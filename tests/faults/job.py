@@ -3,12 +3,14 @@
 import itertools
 import json
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from tests import commands
 from tests.faults.plan import FAULTS_PER_JOB, START_UP
+from tests.service.cluster import own_pid
 
 _SNAPSHOT = 3
 _STEPS_PER_FAULT = 2 * _SNAPSHOT
@@ -50,6 +52,7 @@ class Job:
         rng = np.random.default_rng(0)
         data, label = rng.normal(size=(100, 16)).astype("float32"), rng.integers(4, size=100)
         np.savez(folder / "samples.npz", data=data, label=label)
+        self._names = {}
         self._numbers = itertools.count()
 
     def unbroken(self, workers):
@@ -73,7 +76,15 @@ class Job:
     def caught(self):
         """The processes that have sprung the present trap."""
         paths = self.traps.glob(f"sprung-{self._number}-*")
-        return {int(path.name.rpartition("-")[2]) for path in paths}
+        return {path.name.rpartition("-")[2] for path in paths}
+
+    def name_of(self, pid):
+        """What the trap calls a worker, which must have been alive at the first asking."""
+        if pid not in self._names:
+            with suppress(OSError):
+                started = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19]
+                self._names[pid] = f"{own_pid(pid)}.{started}"
+        return self._names.get(pid)
 
     def pid(self, rank):
         """Of the last worker of that rank to have built its net."""
@@ -81,7 +92,7 @@ class Job:
 
     def first_step_time(self, pid):
         """When that worker had finished a step, if it has."""
-        path = self.traps / f"trained-{pid}"
+        path = self.traps / f"trained-{self.name_of(pid)}"
         return path.stat().st_mtime if path.exists() else None
 
 

@@ -107,7 +107,7 @@ class LocalOrdeal:
     def _worker(self, fault):
         """In start-up, only the rank that is held is sure to have made itself known."""
         if fault.moment in START_UP:
-            return min(self._caught)
+            return min(int(name.partition(".")[0]) for name in self._caught)
         return self._job.pid(fault.victim % self._workers)
 
     def _kill_run(self, fault):

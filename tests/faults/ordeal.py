@@ -79,7 +79,7 @@ class Ordeal:
         def look():
             status = self._status()
             pids = [worker.pid for worker in status.workers]
-            is_held = all(pids) and not self._job.caught().isdisjoint(pids)
+            is_held = all(pids) and not self._job.caught().isdisjoint(map(self._job.name_of, pids))
             return is_held and self._lab.is_whole() and status
 
         return until(look)

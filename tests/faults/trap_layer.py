@@ -14,6 +14,8 @@ import grouphead
 
 _FOLDER = os.environ.get("TRAP_FOLDER")
 _RANK = int(os.environ.get("PMI_RANK", 0))
+# Every sandbox uses the same few process ids, so the time of the start goes with it.
+_NAME = f"{os.getpid()}.{Path('/proc/self/stat').read_text().rpartition(')')[2].split()[19]}"
 
 
 def _trap():
@@ -23,7 +25,7 @@ def _trap():
 def _reach(moment, step=0):
     trap = _trap()
     if (trap["moment"], trap["rank"]) == (moment, _RANK) and step >= trap["step"]:
-        Path(_FOLDER, f"sprung-{trap['number']}-{os.getpid()}").touch()
+        Path(_FOLDER, f"sprung-{trap['number']}-{_NAME}").touch()
         while _trap() == trap:
             time.sleep(0.01)
 
@@ -65,7 +67,7 @@ class Trap(grouphead.Layer):
         if self._first_step is None:
             self._first_step = self.step
         if self.step > self._first_step and not self._has_trained:
-            Path(_FOLDER, f"trained-{os.getpid()}").touch()
+            Path(_FOLDER, f"trained-{_NAME}").touch()
             self._has_trained = True
         if self._has_saved:
             self._has_saved = False

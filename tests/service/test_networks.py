@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import pytest
 
 from tests import commands
-from tests.service.cluster import make_certificate, until
+from tests.service.cluster import make_certificate, own_pid, until
 from tests.service.tiny_jobs import assert_same_to_rounding
 
 pytestmark = pytest.mark.slow
@@ -87,14 +87,22 @@ def test_nccl_spans_two_agents_with_its_id_relayed(cluster, held, emulated_gpus)
     machine = emulated_gpus(2)
     cluster.env = machine.env
     cluster.serve("--gpus", "1", "--name", "a").add_agent("b", "--gpus", "0")
-    held.write_layer(at_step_3="tell(interface=os.environ['NCCL_SOCKET_IFNAME'])")
+    held.write_layer(at_step_3="pass")
+    assert held.run(env=machine.env).returncode == 0
+    for entry in machine.log.iterdir():
+        entry.unlink()
+    held.write_layer(at_step_3="tell(interface=os.environ['NCCL_SOCKET_IFNAME']); hold()")
     job = held.submit(cluster)
-    weights, workers = cluster.weights(job), cluster.client.status(job).workers
+    told = held.events(2)
+    workers = cluster.reach(job, lambda job: all(each.pid for each in job.workers)).workers
+    # Each sandbox counts its processes from 1, so two may have one id.
+    expected = {(own_pid(each.pid), card) for each, card in zip(workers, (1, 0), strict=True)}
+    assert {(pid, card) for pid, cards in machine.touched().items() for card in cards} == expected
+    held.release()
+    weights = cluster.weights(job)
     assert [(worker.host, worker.device) for worker in workers] == [
         ("a", "cuda:1"),
         ("b", "cuda:0"),
     ]
-    assert machine.touched() == {workers[0].pid: {1}, workers[1].pid: {0}}
-    assert [event["interface"] for event in held.events(2)] == ["=lo", "=lo"]
-    assert held.run(env=machine.env).returncode == 0
+    assert [event["interface"] for event in told] == ["=lo", "=lo"]
     assert weights == (held.out / "weights.safetensors").read_bytes()

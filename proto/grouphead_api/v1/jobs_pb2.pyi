@@ -774,6 +774,7 @@ class ResumeJobRequest(_message.Message):
     EPOCHS_FIELD_NUMBER: _builtins.int
     PATIENCE_FIELD_NUMBER: _builtins.int
     TIME_LIMIT_FIELD_NUMBER: _builtins.int
+    HOST_MEMORY_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     workers: _builtins.int
     """Exactly so many workers."""
@@ -785,6 +786,8 @@ class ResumeJobRequest(_message.Message):
     patience: _builtins.int
     time_limit: _builtins.float
     """In seconds, and 0 for none. With or without it, the job's time counts from nothing again."""
+    host_memory: _builtins.int
+    """In bytes, and 0 for no limit."""
     def __init__(
         self,
         *,
@@ -795,15 +798,18 @@ class ResumeJobRequest(_message.Message):
         epochs: _builtins.float | None = ...,
         patience: _builtins.int | None = ...,
         time_limit: _builtins.float | None = ...,
+        host_memory: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_device", b"_device", "_epochs", b"_epochs", "_max_iter", b"_max_iter", "_patience", b"_patience", "_time_limit", b"_time_limit", "_workers", b"_workers", "device", b"device", "epochs", b"epochs", "max_iter", b"max_iter", "patience", b"patience", "time_limit", b"time_limit", "workers", b"workers"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_device", b"_device", "_epochs", b"_epochs", "_host_memory", b"_host_memory", "_max_iter", b"_max_iter", "_patience", b"_patience", "_time_limit", b"_time_limit", "_workers", b"_workers", "device", b"device", "epochs", b"epochs", "host_memory", b"host_memory", "max_iter", b"max_iter", "patience", b"patience", "time_limit", b"time_limit", "workers", b"workers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_device", b"_device", "_epochs", b"_epochs", "_max_iter", b"_max_iter", "_patience", b"_patience", "_time_limit", b"_time_limit", "_workers", b"_workers", "device", b"device", "epochs", b"epochs", "job_id", b"job_id", "max_iter", b"max_iter", "patience", b"patience", "time_limit", b"time_limit", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_device", b"_device", "_epochs", b"_epochs", "_host_memory", b"_host_memory", "_max_iter", b"_max_iter", "_patience", b"_patience", "_time_limit", b"_time_limit", "_workers", b"_workers", "device", b"device", "epochs", b"epochs", "host_memory", b"host_memory", "job_id", b"job_id", "max_iter", b"max_iter", "patience", b"patience", "time_limit", b"time_limit", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__device: _TypeAlias = _typing.Literal["device"]  # noqa: Y015
     _WhichOneofArgType__device: _TypeAlias = _typing.Literal["_device", b"_device"]  # noqa: Y015
     _WhichOneofReturnType__epochs: _TypeAlias = _typing.Literal["epochs"]  # noqa: Y015
     _WhichOneofArgType__epochs: _TypeAlias = _typing.Literal["_epochs", b"_epochs"]  # noqa: Y015
+    _WhichOneofReturnType__host_memory: _TypeAlias = _typing.Literal["host_memory"]  # noqa: Y015
+    _WhichOneofArgType__host_memory: _TypeAlias = _typing.Literal["_host_memory", b"_host_memory"]  # noqa: Y015
     _WhichOneofReturnType__max_iter: _TypeAlias = _typing.Literal["max_iter"]  # noqa: Y015
     _WhichOneofArgType__max_iter: _TypeAlias = _typing.Literal["_max_iter", b"_max_iter"]  # noqa: Y015
     _WhichOneofReturnType__patience: _TypeAlias = _typing.Literal["patience"]  # noqa: Y015
@@ -816,6 +822,8 @@ class ResumeJobRequest(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__device) -> _WhichOneofReturnType__device | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__epochs) -> _WhichOneofReturnType__epochs | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__host_memory) -> _WhichOneofReturnType__host_memory | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_iter) -> _WhichOneofReturnType__max_iter | None: ...
     @_typing.overload

@@ -76,6 +76,8 @@ def readmit(job: Job, wire_spec: str, request: jobs_pb2.ResumeJobRequest) -> tup
         resources["device"] = request.device
     if request.HasField("time_limit"):
         resources["time_limit"] = request.time_limit or None
+    if request.HasField("host_memory"):
+        resources["host_memory"] = request.host_memory or None
     step, solver = job.checkpoint_step or 0, _extended(job, spec.solver, request)
     changes = {
         "resources": spec.resources.model_copy(update=resources),

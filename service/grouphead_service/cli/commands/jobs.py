@@ -339,6 +339,7 @@ def add_resume_arguments(parser: ArgumentParser) -> None:
         help="set solver.patience, as after an early stop",
     )
     add("--time-limit", metavar="TIME", help="such as 4h, or none (default: the job's, afresh)")
+    add("--host-memory", metavar="SIZE", help="such as 16G, or none (default: the job's)")
     options.add_client_arguments(parser, takes_id=True)
 
 
@@ -350,7 +351,7 @@ def execute_resume(arguments: Namespace) -> ExitCode:
         for name in ("workers", "device", "max_iter", "epochs", "solver_patience", "time_limit")
     }
     with options.connect(arguments) as client:
-        status = client.resume(arguments.id, **changes)
+        status = client.resume(arguments.id, host_memory=arguments.host_memory, **changes)
     output.say(f"Resuming {status.name} from step {status.progress.step}")
     for notice in status.notices:
         output.notice(notice)

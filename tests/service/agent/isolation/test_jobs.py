@@ -53,11 +53,17 @@ def test_jobs_on_one_host_are_kept_apart(
         )
         status = cluster.client.wait(cluster.client.submit(spec).id, timeout=120)
         assert (status.state, status.attempt) == ("failed", 1)
-        return status.failure.message
+        return status
 
-    assert "No matching distribution found for gh-absent" in failure(environment("gh-absent"))
+    assert (
+        "No matching distribution found for gh-absent"
+        in failure(environment("gh-absent")).failure.message
+    )
     tiny_beside.write_layer(at_step_3=_GREEDY)
-    assert "resources.host_memory is 500M" in failure("resources.host_memory=500M")
+    greedy = failure("resources.host_memory=500M")
+    assert "resources.host_memory is 500M" in greedy.failure.message
+    assert cluster.run("resume", greedy.id, "--host-memory", "600M").returncode == 0
+    assert "host_memory is 600M" in cluster.client.wait(greedy.id, timeout=120).failure.message
     held.release()
     assert cluster.weights(job.id) == unbroken(2)
     assert cluster.client.status(job.id).attempt == 1
