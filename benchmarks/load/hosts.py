@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import json
 import random
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
@@ -28,11 +27,12 @@ def metric_rows(steps: range) -> bytes:
     """Lines of metrics.jsonl. Every 100th step has an evaluation."""
     rows = []
     for step in steps:
-        row = {"step": step, "phase": "train", "time": 1.8e9 + step / 7, "lr": 0.1 / step}
-        rows.append(row | {"loss": random.random()})
+        values = f'"time": {1.8e9 + step / 7:.7f}, "lr": 0.05, "loss": {random.random():.16f}'
+        rows.append(f'{{"step": {step}, "phase": "train", {values}}}\n')
         if step % 100 == 0:
-            rows.append(rows[-1] | {"phase": "test", "accuracy": random.random()})
-    return "".join(f"{json.dumps(row)}\n" for row in rows).encode()
+            accuracy = f'"accuracy": {random.random():.4f}'
+            rows.append(f'{{"step": {step}, "phase": "test", {values}, {accuracy}}}\n')
+    return "".join(rows).encode()
 
 
 class Host:
