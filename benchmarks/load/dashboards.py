@@ -9,14 +9,13 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlencode, urlsplit
 
-# Of every 25 dashboards. The first is an admin's, who opens the list of users again and again.
+# Of every 25 dashboards. The first is an admin's, who starts at the list of users.
 PAGES = ("users", *["jobs", "job"] * 7, *["queue", "hosts", "logs", "compare"] * 2, "job", "search")
 CHART = "chart of a million rows"
 COLD_CHART = "the same, first read after a restart"
 
 _PATHS = {"users": "/users", "jobs": "/", "queue": "/queue", "hosts": "/hosts"}
-_RELOAD_SECONDS = 5
-_ENDED_SECONDS = 10
+_ENDED_SECONDS, _READING_SECONDS = 10, 3
 
 
 class Browser:
@@ -61,9 +60,10 @@ def _keep_open(url: str, owner: str, token: str, kind: str, end: float) -> list[
         page, seconds = browser.get(path)
         times.append(("jobs" if path == "/" else kind, seconds))
         found = re.search(r'data-refresh="(\d+)"', page)
-        if not found or int(found[1]) == _ENDED_SECONDS or path == "/":
-            path = _path(browser, kind, owner)
-        pause = min(int(found[1]) if found else _RELOAD_SECONDS, _RELOAD_SECONDS)
+        # From a page that does not refresh, or from a job that has ended, its reader moves on.
+        kind, pause = (kind, int(found[1])) if found else ("jobs", _ENDED_SECONDS)
+        if pause == _ENDED_SECONDS or path == "/":
+            path, pause = _path(browser, kind, owner), _READING_SECONDS
         time.sleep(max(min(pause, end - time.monotonic()), 0))
     return times
 

@@ -1,11 +1,13 @@
 """What asyncio lacks: tasks that last as long as a block of code, and waiting for a change."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Coroutine
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
-_TURNS_BETWEEN_SLICES = 6
+_GIVE_WAY_SECONDS = 0.003
+_IDLE_TURNS, _IDLE_TURN_SECONDS = 4, 0.0001
 
 
 @asynccontextmanager
@@ -45,11 +47,17 @@ async def wait_at_most(seconds: float, awaitable: Awaitable[object]) -> None:
 
 
 async def give_way() -> None:
-    """For long work, between its slices. gRPC takes in a call only every few turns of the loop,
-    so with a slice in every turn, calls would come faster than they are taken.
+    """For long work, between its slices: waits a little for the loop to have nothing else to do.
+
+    gRPC takes in a call only every few turns of the loop. With a slice in every turn, calls would
+    come faster than they are taken.
     """
-    for _ in range(_TURNS_BETWEEN_SLICES):
+    now, idle_turns = time.perf_counter(), 0
+    end = now + _GIVE_WAY_SECONDS
+    while idle_turns < _IDLE_TURNS and now < end:
         await asyncio.sleep(0)
+        before, now = now, time.perf_counter()
+        idle_turns = idle_turns + 1 if now - before < _IDLE_TURN_SECONDS else 0
 
 
 class Changes:
@@ -57,6 +65,9 @@ class Changes:
 
     def __init__(self) -> None:
         self._followers: dict[str, set[asyncio.Event]] = {}
+
+    def is_followed(self, topic: str) -> bool:
+        return topic in self._followers
 
     def topics(self) -> list[str]:
         return list(self._followers)

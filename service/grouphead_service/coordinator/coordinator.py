@@ -42,7 +42,7 @@ _REVIEW_SECONDS = 5.0
 
 # Calls wait while a pass runs, so passes are kept short and apart.
 _DECISIONS_PER_PASS = 32
-_REST_PER_PASS = 9
+_REST_PER_PASS = 19
 
 
 class Coordinator:

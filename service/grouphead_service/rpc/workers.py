@@ -8,9 +8,11 @@ from grouphead_service.jobs.attempts import clipped
 from grouphead_service.status import Failure, Progress
 from grouphead_service.store.records import AttemptId, AttemptPhase, Job
 
-# Reports thin out as the cluster fills. Rank 0's stand for the job, and stay under a second apart.
+# Reports thin out as the cluster fills. Rank 0's stand for the job, so they come as often as a
+# dashboard refreshes, and stay under a second apart while a client watches.
 _REPORTS_PER_SECOND = 100
-_SHORTEST_PAUSE, _LONGEST_PAUSE_OF_RANK_0, _LONGEST_PAUSE = 0.2, 0.8, 5.0
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.2, 5.0
+_LONGEST_PAUSE_OF_RANK_0, _LONGEST_WATCHED_PAUSE = 2.0, 0.8
 
 
 class WorkerService(cluster_pb2_grpc.WorkerServiceServicer):
@@ -45,6 +47,8 @@ class WorkerService(cluster_pb2_grpc.WorkerServiceServicer):
         job, rank = self._report(request), CALLER.get().rank
         reporters = len(self._coordinator.jobs.running) * len(job.workers)
         longest = _LONGEST_PAUSE if rank else _LONGEST_PAUSE_OF_RANK_0
+        if rank == 0 and self._coordinator.jobs.changes.is_followed(job.id):
+            longest = _LONGEST_WATCHED_PAUSE
         pause = min(max(reporters / _REPORTS_PER_SECOND, _SHORTEST_PAUSE), longest)
         stop = job.phase is AttemptPhase.STOPPING
         return cluster.ReportProgressResponse(stop=stop, next_report_seconds=pause)

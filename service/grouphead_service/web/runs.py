@@ -1,6 +1,7 @@
 """What the pages of jobs show, whether it comes from a coordinator or from local folders."""
 
 import asyncio
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ from grouphead_service.tasks import give_way
 PAGE_JOBS = 50
 
 _JOBS_AT_A_TIME = 10
+_LONG_QUEUE = 500
 _DECISIVE = ("type", "base_lr", "max_iter", "epochs")
 
 
@@ -54,8 +56,20 @@ class ClusterRuns:
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator = coordinator
         self._actions = UserActions(coordinator)
+        self._front: tuple[Sequence[JobStatus], str] = (), ""
+        self._front_until, self._front_lock = 0.0, asyncio.Lock()
 
     async def find(self, search: Search) -> tuple[Sequence[JobStatus], str]:
+        """On a crowded cluster, all who ask for the front page within a second get one answer."""
+        if any(vars(search).values()) or len(self._coordinator.jobs.queue) < _LONG_QUEUE:
+            return await self._find(search)
+        async with self._front_lock:
+            if time.monotonic() > self._front_until:
+                self._front = await self._find(search)
+                self._front_until = time.monotonic() + 1
+            return self._front
+
+    async def _find(self, search: Search) -> tuple[Sequence[JobStatus], str]:
         """A few at a time, since working out a queued job's place takes a while."""
         jobs, after = list[JobStatus](), search.after
         while len(jobs) < PAGE_JOBS and (after or not jobs):
