@@ -6,6 +6,10 @@ from contextlib import contextmanager
 
 import pytest
 
+from tests.service.cluster import until
+
+ENTER, LEFT = "\ue007", "\ue012"
+
 _FLAGS = (
     "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
     "--disable-component-update --disable-sync --no-proxy-server --window-size=1280,900"
@@ -35,3 +39,28 @@ def emulate(browser, width, height, scheme="light"):
     browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
     features = [{"name": "prefers-color-scheme", "value": scheme}]
     browser.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": features})
+
+
+class Tab:
+    def __init__(self, browser):
+        self.browser, self.run = browser, browser.execute_script
+
+    def find(self, selector):
+        return until(lambda: self.browser.find_elements("css selector", selector))[0]
+
+    def press(self, label):
+        path = f"//*[self::a or self::button][normalize-space()='{label}']"
+        until(lambda: self.browser.find_elements("xpath", path))[0].send_keys(ENTER)
+
+    def await_text(self, text):
+        until(lambda: text in " ".join(self.run("return document.body?.innerText ?? ''").split()))
+
+    def log_in(self, url, token):
+        self.browser.get(url)
+        self.browser.switch_to.active_element.send_keys(token + ENTER)
+        self.await_text("Log out")
+
+    def errors(self):
+        """Of scripts and of the content policy. A refused request is not one."""
+        log = self.browser.get_log("browser")
+        return [each for each in log if each["level"] == "SEVERE" and each["source"] != "network"]
