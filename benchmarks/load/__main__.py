@@ -3,7 +3,7 @@
 A real `grouphead serve` keeps its state on disk, in a temporary folder. All the stored jobs begin
 in the queue. Simulated hosts, in a second process, keep the devices full and finish a few jobs a
 second. Clients, in a third, each make `--rate` calls a second, of which a fifth are submits.
-Dashboards, in a fourth, refresh their pages, and two jobs of a million rows are opened.
+Dashboards, in a fourth, refresh their pages, and a job of a million rows is opened.
 The times of scheduling passes come from its metrics. It exits 1 if a target is missed.
 """
 
@@ -130,11 +130,10 @@ async def _measure(coordinator: Coordinator, arguments: argparse.Namespace) -> b
             logins.append((f"user-{number}", token))
         shares = (len(range(number, arguments.jobs, count)) for number in range(count))
         await asyncio.gather(*map(User.fill, users, shares))
-        large, histories = {}, {}
+        sent, found, histories = shared.ids[0], shared.ids[-1], {}
         if arguments.dashboards:
             # The first job sends its rows as a real one does. The last has them as if from before.
-            sent, found, rows = shared.ids[0], shared.ids[-1], coordinator.write_many_rows()
-            large, histories = {dashboards.CHART: sent, dashboards.COLD_CHART: found}, {sent: rows}
+            histories[sent] = rows = coordinator.write_many_rows()
             coordinator.admin.set_priority(sent, 1)
             coordinator.admin.cancel(found)
             coordinator.metrics_of(found).parent.mkdir(parents=True)
@@ -145,21 +144,21 @@ async def _measure(coordinator: Coordinator, arguments: argparse.Namespace) -> b
             # A pause of this process would pass for the coordinator's.
             gc.disable()
             calling = arguments.seconds, arguments.rate, _SUBMIT_SHARE
-            browsing = coordinator.web, coordinator.token, logins, large, arguments.seconds
+            browsing = coordinator.web, coordinator.token, logins, sent, arguments.seconds
             pages, *_ = await asyncio.gather(
                 loop.run_in_executor(browsers, dashboards.browse, *browsing),
                 *(user.keep_calling(*calling) for user in users),
             )
             after = coordinator.figures()
+            cold = logins and dashboards.open_chart(coordinator.web, coordinator.token, found)
     _describe(arguments, after, after - before)
     met = [_report(*each, MAX_CALL_SECONDS) for each in sorted(shared.seconds.items())]
     if charts := pages.pop(dashboards.CHART, None):
-        cold = pages.pop(dashboards.COLD_CHART)
         for kind, seconds in sorted(pages.items()):
             _report(f"  page of {kind}", seconds)
         met.append(_report("all pages", [*chain(*pages.values())], MAX_PAGE_SECONDS))
         met.append(_report(dashboards.CHART, charts, MAX_CHART_SECONDS))
-        _report(dashboards.COLD_CHART, cold)
+        print(f"the same as after a restart, with only the hosts at work: {cold[0][1]:.1f} s")
     return all([*met, _report_passes(after)])
 
 

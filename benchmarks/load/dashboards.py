@@ -5,14 +5,13 @@ import random
 import re
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlencode, urlsplit
 
 # Of every 25 dashboards. The first is an admin's, who starts at the list of users.
 PAGES = ("users", *["jobs", "job"] * 7, *["queue", "hosts", "logs", "compare"] * 2, "job", "search")
 CHART = "chart of a million rows"
-COLD_CHART = "the same, first read after a restart"
 
 _PATHS = {"users": "/users", "jobs": "/", "queue": "/queue", "hosts": "/hosts"}
 _ENDED_SECONDS, _READING_SECONDS = 10, 3
@@ -68,28 +67,23 @@ def _keep_open(url: str, owner: str, token: str, kind: str, end: float) -> list[
     return times
 
 
-def _open_charts(
-    url: str, token: str, jobs: Mapping[str, str], end: float
-) -> list[tuple[str, float]]:
-    """Nobody has looked at these jobs before."""
-    times = []
-    for index, (kind, job) in enumerate(jobs.items()):
-        time.sleep(max(end - time.monotonic(), 0) / (len(jobs) - index + 1))
-        page, seconds = Browser(url, token).get(f"/jobs/{job}")
-        # That is the loss of the last row.
-        if "0.1234" not in page:
-            raise RuntimeError("the chart lacks the end of its data")
-        times.append((kind, seconds))
-    return times
+def open_chart(url: str, token: str, job: str, delay: float = 0) -> list[tuple[str, float]]:
+    """Nobody has looked at the job before."""
+    time.sleep(delay)
+    page, seconds = Browser(url, token).get(f"/jobs/{job}")
+    # That is the loss of the last row.
+    if "0.1234" not in page:
+        raise RuntimeError("the chart lacks the end of its data")
+    return [(CHART, seconds)]
 
 
 def browse(
-    url: str, admin: str, users: Sequence[tuple[str, str]], large: Mapping[str, str], seconds: float
+    url: str, admin: str, users: Sequence[tuple[str, str]], large: str, seconds: float
 ) -> dict[str, list[float]]:
     """A dashboard for each name and token of `users`. Gives the times by kind of page."""
     end, times = time.monotonic() + seconds, defaultdict(list)
     with ThreadPoolExecutor(len(users) + 1) as threads:
-        visits = [threads.submit(_open_charts, url, admin, large, end)]
+        visits = [threads.submit(open_chart, url, admin, large, seconds / 2)] if users else []
         for index, (name, token) in enumerate(users):
             kind = PAGES[index % len(PAGES)]
             own = admin if kind == "users" else token

@@ -96,10 +96,7 @@ class _RowParser:
 
     def columns(self, lines: bytes) -> Iterator[tuple[str, str, _Floats, _Floats]]:
         """Each name and phase, with steps and values, of which some may be `_ABSENT`."""
-        try:
-            rows = self._decoder.decode_lines(lines)
-        except (ValueError, msgspec.MsgspecError):
-            rows = self._learn(lines)
+        rows = self._rows(lines)
         is_mixed = len(set(map(type, rows))) > 1
         for phase, kind in self._types.items():
             own = [row for row in rows if type(row) is kind] if is_mixed else rows
@@ -112,6 +109,18 @@ class _RowParser:
                         steps,
                         np.fromiter(map(attrgetter(field), own), float, len(own)),
                     )
+
+    def _rows(self, lines: bytes) -> list[Any]:
+        with suppress(ValueError, msgspec.MsgspecError):
+            return self._decoder.decode_lines(lines)
+        # Mostly there is only a new name, which one row of each shape is enough to show.
+        samples: dict[tuple[int, bool], bytes] = {}
+        for line in lines.splitlines():
+            samples.setdefault((line.count(b'"'), b'"test"' in line), line)
+        self._learn(b"\n".join(samples.values()))
+        with suppress(ValueError, msgspec.MsgspecError):
+            return self._decoder.decode_lines(lines)
+        return self._learn(lines)
 
     def _learn(self, lines: bytes) -> list[Any]:
         found, known = [], sum(map(len, self._fields.values()))
