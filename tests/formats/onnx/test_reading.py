@@ -285,6 +285,13 @@ def test_a_batch_norm_with_stand_ins_for_statistics_always_takes_the_batchs(writ
     assert_is_right(path, normal(5, 2))
 
 
+def test_the_standards_own_attention_becomes_one_layer(write):
+    graph = "(float[N, 2, T, 4] x) => (float[] y) { y = Attention <is_causal = 1> (x, x, x) }"
+    path = write(graph, 23)
+    assert "Attention" in types_of(path)
+    assert_is_right(path, normal(3, 2, 5, 4))
+
+
 def test_heads_that_are_unbound_from_one_projection_stay_packed(write):
     path = write(
         """(float[N, 3, 12] x) => (float[N, 2, 3, 2] y) {

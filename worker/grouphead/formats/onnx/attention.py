@@ -9,7 +9,7 @@ import numpy as np
 from grouphead.formats.onnx.element_operators import elementwise
 from grouphead.formats.onnx.lengths import Length, Sizes
 from grouphead.formats.onnx.net import Net
-from grouphead.formats.onnx.patterns import either_way, number
+from grouphead.formats.onnx.patterns import either_way, number, reduced_axes
 from grouphead.formats.onnx.step import Step
 from grouphead.formats.onnx.values import FLOAT, Blob, scalar, shortest
 
@@ -37,10 +37,8 @@ def recognized(step: Step) -> Any:
         layer = step.net.layer_of[weights]
         weights, ratio = layer.bottoms[0], layer.options["dropout_ratio"]
     # The layer too gives zeros for a query that has no key.
-    if guard := step.made_by(weights, "Where"):
-        test = step.made_by(guard.value(), "IsNaN")
-        if test and test.value() is guard.value(2) and _is_zero(guard.value(1)):
-            weights = guard.value(2)
+    if (guard := step.made_by(weights, "Where")) and _is_zero(guard.value(1)):
+        weights = guard.value(2) if _finds_no_key(step, guard.value(), guard.value(2)) else weights
     rank, softmax = len(weights.shape), step.made_by(weights, "Softmax")
     layer = step.net.layer_of.get(weights) if softmax else None  # type: ignore[assignment]
     if not (softmax and layer and layer.options.get("axis") == rank - 1 and rank in (3, 4)):
@@ -70,6 +68,21 @@ def recognized(step: Step) -> Any:
     merged = [step.reshaped(x, (*x.shape[:2], math.prod(x.shape[2:]))) for x in given]
     y = step.layer("Attention", *_packed(step, merged), *mask, **options)
     return step.permuted(step.reshaped(y, (n, length, heads, width)), _SWAP_HEADS)
+
+
+def _finds_no_key(step: Step, condition: Any, weights: Any) -> bool:
+    """It tests the weights for NaN, or else the largest of each row of the mask."""
+    if test := step.made_by(condition, "IsNaN"):
+        return test.value() is weights
+    test, softmax = step.made_by(condition, "Equal"), step.made_by(weights, "Softmax")
+    largest = (
+        test and scalar(test.value(1)) == -math.inf and step.made_by(test.value(), "ReduceMax")
+    )
+    total = softmax and step.made_by(softmax.value(), "Add")
+    if not (largest and total and largest.op.integer("keepdims", 1)):
+        return False
+    mask = largest.value()
+    return mask is total.value(1) and reduced_axes(largest) == [len(mask.shape) - 1]
 
 
 def _agree(*lengths: Any) -> bool:
