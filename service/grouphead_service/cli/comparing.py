@@ -166,11 +166,17 @@ def _usual_metric(rows: Sequence[Row], names: Counter[str]) -> str:
 
 
 def _own_goal(rows: Sequence[Row], metric: str, client: Client | None) -> Goal:
-    """What a job that follows this output says, or else what its name does."""
-    for row in rows:
-        if (best := row.job.progress.best) and best.output == metric:
-            solver = (_settings(row, client) or {}).get("solver")
-            if isinstance(solver, dict) and solver.get("goal") in ("min", "max"):
-                return "min" if solver["goal"] == "min" else "max"
-            break
+    """The way in which `keep_best` went for this output, or else what its name says."""
+    kept = [
+        (row, best) for row in rows if (best := row.job.progress.best) and best.output == metric
+    ]
+    for row, best in kept:
+        if (
+            math.isfinite(latest := row.job.progress.test.get(metric, math.nan))
+            and latest != best.value
+        ):
+            return "min" if best.value < latest else "max"
+    solver = (_settings(kept[0][0], client) or {}).get("solver") if kept else None
+    if isinstance(solver, dict) and solver.get("goal") in ("min", "max"):
+        return "min" if solver["goal"] == "min" else "max"
     return goal_by_name(metric)

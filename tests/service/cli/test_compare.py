@@ -61,6 +61,12 @@ def test_keep_bests_value_counts_and_that_is_said(tmp_path):
     assert "1 run(s) with keep_best" in ranking.explanation
 
 
+def test_the_goal_is_the_one_that_keep_best_had(tmp_path):
+    write_run(tmp_path / "a", 0.1, best=0.5, accuracy=0.6)
+    write_run(tmp_path / "b", 0.1, best=0.2, accuracy=0.2)
+    assert order("a", "b") == ["b", "a"]
+
+
 def test_runs_without_test_data_go_by_their_training_loss(tmp_path):
     write_run(tmp_path / "a", 0.2)
     write_run(tmp_path / "b", 0.1)
