@@ -290,3 +290,13 @@ def test_a_tiff_in_which_zero_is_white(dtype):
     Image.fromarray(values).save(file := io.BytesIO(), "TIFF")
     got = decode_image(file.getvalue().replace(black, white), False, "bgr")
     np.testing.assert_array_equal(got[0], 255 - GREY)
+
+
+def test_images_that_their_names_leave_out_are_noted(tmp_path, caplog):
+    for name in ("a.png", "bare", "caf\udce9.png"):
+        Image.new("L", (2, 2)).save(tmp_path / name, "PNG")
+    (tmp_path / "README").write_text("Photos")
+    assert list(find_images(tmp_path)) == [tmp_path / "a.png"]
+    bare, misspelt = caplog.messages
+    assert 'bare" is left out: not named as an image' in bare
+    assert "its name is not UTF-8" in misspelt

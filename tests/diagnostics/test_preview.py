@@ -90,3 +90,7 @@ def test_the_command(tmp_path):
     assert done.returncode == 0, done.stderr
     assert f"Preview: {tmp_path}/batch.png" in done.stdout
     assert Image.open(tmp_path / "batch.png").getpixel((70, 70)) == COLOURS["brick"]
+
+
+def test_a_class_s_name_is_written_in_letters_that_the_font_has():
+    assert [_name(label, ["tea", "café", "茶"]) for label in range(3)] == ["tea", "1: cafe", "2: ?"]

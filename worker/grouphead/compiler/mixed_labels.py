@@ -18,17 +18,19 @@ class MixedGraph(NamedTuple):
     """`partners` has two new inputs for each of class numbers: the partner's, and its share.
 
     The inputs that are `blended` hold targets that can be mixed as numbers, as the images are.
+    `misled` has the name of each Python layer that takes mixed labels for plain ones, and a notice.
     """
 
     graph: Graph
     partners: Mapping[Value, tuple[Value, Value]]
     blended: Collection[Value]
+    misled: Collection[tuple[str, str]]
 
 
 def with_mixed_labels(graph: Graph, mixes: Collection[str], masks: Collection[str]) -> MixedGraph:
     """`mixes` are the names in `augment`. Cutmix pastes the `masks`, so any layer may read them."""
     _require_numbers(graph, mixes)
-    labels, blended = [], []
+    labels, blended, misled = [], [], []
     for value in graph.fed:
         if value.name == "data" or (value.name in masks and "mixup" not in mixes):
             continue
@@ -40,7 +42,11 @@ def with_mixed_labels(graph: Graph, mixes: Collection[str], masks: Collection[st
             unfit = [node for node in readers if not _takes_classes(node, value)]
             labels += [value.name] * (len(unfit) < len(readers))
         for node in unfit:
-            _object(graph, node, value, " and ".join(mixes))
+            notice = _objection(graph, node, value, " and ".join(mixes))
+            if node.is_python:
+                misled.append((node.name, notice))
+            else:
+                logging.getLogger("grouphead").warning(notice)
         is_map = len(shape := graph.fed[value]) > 2 and min(shape[-2:]) > 1
         if readers and is_map and "cutmix" in mixes and value.name not in masks:
             raise readers[0].spec.error(
@@ -56,7 +62,7 @@ def with_mixed_labels(graph: Graph, mixes: Collection[str], masks: Collection[st
     inputs = {value.name: value for value in graph.fed}
     extra = {inputs[name]: (inputs[both[0]], inputs[both[1]]) for name, both in added.items()}
     graph = replace(graph, nodes=tuple(_mixed(node, extra) for node in graph.nodes))
-    return MixedGraph(graph, extra, [inputs[name] for name in blended])
+    return MixedGraph(graph, extra, [inputs[name] for name in blended], misled)
 
 
 def _require_numbers(graph: Graph, mixes: Collection[str]) -> None:
@@ -90,7 +96,7 @@ def _takes_numbers(node: Node, value: Value) -> bool:
     return isinstance(node.layer, EuclideanLoss)
 
 
-def _object(graph: Graph, node: Node, value: Value, mixes: str) -> None:
+def _objection(graph: Graph, node: Node, value: Value, mixes: str) -> str:
     if node in ancestors(graph, graph.losses):
         raise node.spec.error(
             f'it reads "{value.name}", and cannot take that of two samples mixed by {mixes}. Only '
@@ -100,9 +106,9 @@ def _object(graph: Graph, node: Node, value: Value, mixes: str) -> None:
         )
     notice = (
         f'it does not know that "{value.name}" is that of samples mixed by {mixes}, so its result '
-        "in training will mislead; give it include: {phase: TEST}"
+        "in training will mislead; give it phase: test"
     )
-    logging.getLogger("grouphead").warning(str(node.spec.error(notice, "bottom")))
+    return str(node.spec.error(notice, "bottom"))
 
 
 def _mixed(node: Node, extra: Mapping[Value, tuple[Value, Value]]) -> Node:

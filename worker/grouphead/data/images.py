@@ -254,9 +254,20 @@ def find_images(folder: Path, where: Location | None = None) -> Iterator[Path]:
     notes = Notes()
     for path in find_files(folder, where):
         if (unread := why_unread(path)) is None:
-            yield path
+            if path.name.encode(errors="replace").decode() == path.name:
+                yield path
+            else:
+                notes.about_image(repr(str(path)), "is left out: its name is not UTF-8; rename it")
         elif unread.is_image:
             notes.about_image(f'"{path}"', f"is left out: {unread.reason}")
+        elif _starts_as_image(path):
+            notes.about_image(f'"{path}"', f"is left out: {unread.reason}; add .jpg or .png")
+
+
+def _starts_as_image(path: Path) -> bool:
+    with suppress(InputError, OSError), open_file(path) as stream:
+        return stream.read(4).startswith((b"\xff\xd8\xff", b"\x89PNG"))
+    return False
 
 
 def why_unread(path: Path) -> SkippedFile | None:

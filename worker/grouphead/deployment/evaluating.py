@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from grouphead.comm.base import SingleCommunicator
+from grouphead.data.sources.opening import open_part, runs_user_code
 from grouphead.deployment.models import Model, open_model, read_run
 from grouphead.errors import InputError
 from grouphead.formats.data_paths import resolve_data
@@ -14,11 +15,14 @@ from grouphead.formats.net_files import SearchPath
 from grouphead.formats.pretrained import names_model
 from grouphead.runs.contents import is_run_file
 from grouphead.runs.folder import OutputFolder
+from grouphead.runs.record import Record, SplitRecord, with_split_kept
 from grouphead.runs.tester import REQUEST, EvaluationResult, Tester
+from grouphead.runtime.input.sources import blobs_with_gaps
 from grouphead.spec.data import DataSpec, SourceSpec, Split, Transform
 from grouphead.spec.documents import Document
 from grouphead.spec.files import StrPath, absolute_path, expand_path
 from grouphead.spec.job import JobSpec
+from grouphead.spec.net import Phase
 from grouphead.spec.overrides import Override
 from grouphead.spec.validation import validate
 
@@ -112,7 +116,33 @@ def _of_run(folder: OutputFolder, changes: Sequence[str], weights: Path | None) 
         # It was chosen for other data, and would leave some of this out.
         solver = {"test_iter": (), "test_state": job.solver.test_state[:1]}
         settled["solver"] = job.solver.model_copy(update=solver)
-    return job.model_copy(update=settled)
+    job = with_split_kept(job.model_copy(update=settled), run.record)
+    _require_own_split(job, run.record)
+    return job
+
+
+def _require_own_split(job: JobSpec, record: Record) -> None:
+    """Any other would hold out samples that the run trained on."""
+    split, train, own = job.data.test, job.data.train, record.split
+    if not (isinstance(split, Split) and train and record.sources):
+        return
+    other = f"give other test data, as in {_HOW_TO_GIVE_DATA}"
+    if own is None:
+        raise InputError(f"the run trained on all of data.train, so none can be held out; {other}")
+    if split.split != own.share or split.seed not in (None, own.seed):
+        raise InputError(
+            f"the run held out {{split: {own.share:g}, seed: {own.seed}}}, and another split would "
+            f"have samples that it trained on; keep that one, or {other}"
+        )
+    if runs_user_code(train):
+        return  # The tester opens it, and gives notice of a change.
+    gaps = blobs_with_gaps(job.layers_in(Phase.TEST))
+    test = open_part(job.data, "test", job.seed, job.origin.at("data"), with_gaps=gaps)
+    if (now := SplitRecord.of(job, test)) and now.members != own.members:
+        raise InputError(
+            "data.train has changed since the run, so its split no longer holds out the same "
+            f"samples, and may hold out some that were trained on; restore the data, or {other}"
+        )
 
 
 def _on_one_worker(job: JobSpec) -> JobSpec:

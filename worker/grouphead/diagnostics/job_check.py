@@ -16,6 +16,7 @@ from grouphead.errors import InputError
 from grouphead.ir.shapes import Shape
 from grouphead.layers.registry import find_type
 from grouphead.runs.checkpoint import encode_states
+from grouphead.runs.record import job_sources, review_weights
 from grouphead.runtime.access import Access
 from grouphead.runtime.executor import Executor
 from grouphead.spec.files import StrPath, expand_path
@@ -74,6 +75,7 @@ def check_job(
         for prepared in replica.prepared:
             require_fed_inputs(prepared)
         sources = review_data(replica)
+        review_weights(job, *job_sources(replica))
         for net in replica.nets.values():
             for node, layer in net.python_layers.items():
                 # An audit has a missing method among its findings.

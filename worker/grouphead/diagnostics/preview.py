@@ -3,6 +3,7 @@
 import colorsys
 import io
 import math
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -156,9 +157,12 @@ def _colour(label: int) -> tuple[int, ...]:
 def _name(label: float, names: Sequence[str]) -> str:
     if not (label % 1 == 0 and 0 <= label < len(names)):
         return f"{label:.6g}"
-    # The font has only Latin letters.
     name = " ".join(names[int(label)].split())
-    return name if name.isascii() else f"{label:.0f}: {name}"
+    if name.isascii():
+        return name
+    # The font has only ASCII, so accents are dropped, and the number tells the classes apart.
+    letters = (c for c in unicodedata.normalize("NFKD", name) if not unicodedata.combining(c))
+    return f"{label:.0f}: {''.join(letters).encode('ascii', 'replace').decode()}"
 
 
 def _captions(labels: Sequence[tuple[_Array, float]], names: Sequence[str]) -> list[str]:

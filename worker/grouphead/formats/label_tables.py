@@ -309,3 +309,14 @@ def _is_heading(line: str, ends_in_a_number: bool) -> bool:
     if _PATH.fullmatch(_key(words[0])) and words[1:] in ([], ["0"]):
         return True
     return len(words) > 1 and not ends_in_a_number
+
+
+def moved_class(before: Sequence[str], now: Sequence[str] | None) -> str:
+    """What a notice says if weights for the classes `before` fit those `now`, in another order."""
+    for label, (old, new) in enumerate(zip(before, now or (), strict=False)):
+        if now and len(before) == len(now) and old != new and (old in now or new in before):
+            return (
+                f'class {label} was "{old}", and is "{new}" in the data; name the classes as '
+                "before, and list them in that order as the data's classes"
+            )
+    return ""

@@ -62,11 +62,11 @@ def write_best(folder: OutputFolder, best: Best, weights: Weights, matrix: Matri
     write_weights(folder.best, weights, best.step, notes=notes)
 
 
-def set_best_aside(folder: OutputFolder) -> None:
+def set_best_aside(folder: OutputFolder, cause: str) -> None:
     """For a file that this run cannot compare its own results with."""
     if folder.best.exists():
         aside = folder.best.rename(spare_name(folder.best))
         _log.warning(
-            f'"{folder.best}" is damaged, or was chosen by another output or test data, so the '
-            f"search for the best begins again; that file is kept as {aside.name}"
+            f'"{folder.best}" {cause}, so the search for the best begins again; that file is kept '
+            f"as {aside.name}"
         )

@@ -25,7 +25,7 @@ from grouphead.runs.caffe_snapshots import snapshot_paths
 from grouphead.runs.checkpoint import Checkpoint
 from grouphead.runs.folder import OutputFolder
 from grouphead.runs.locking import locked
-from grouphead.runs.record import Record
+from grouphead.runs.record import Record, with_split_kept
 from grouphead.runs.report.page import write_report
 from grouphead.runs.takeover import PendingStart
 from grouphead.spec.base import Origin
@@ -252,7 +252,11 @@ def _resumed(job: JobSpec, folder: OutputFolder) -> tuple[JobSpec, int, bool]:
         if folder.weights.exists():
             raise _would_lose_weights(folder, "no checkpoint, so a resume would start from nothing")
         return job, 0, False
+    with suppress(InputError):  # Rank 0 tells of a damaged record.
+        job = with_split_kept(job, Record.read(folder.path))
     job = with_epochs_counted(job)
+    if isinstance(batch_size, int) and 0 < batch_size != job.batch_size:
+        _note_recounted_epochs(job, checkpoint.step, batch_size)
     _check_resumable(job, checkpoint)
     last_step = job.solver.max_iter if job.solver.is_length_known else math.inf
     if (trained := weights_step(folder.weights) or 0) > last_step:
@@ -268,6 +272,8 @@ def _resumed(job: JobSpec, folder: OutputFolder) -> tuple[JobSpec, int, bool]:
         current["data"], stored["data"] = (
             _unplaced(each.get("data")) for each in (current, stored)
         )
+    for each in (current, stored):
+        _spell_out_split_seed(each)
     changed = [key for key in _DECIDING_FIELDS if _differ(current.get(key), stored.get(key))]
     changed += ["net.fork"] * (job.net.fork != fork)
     changed += _changed_layers(job, current, stored)[:_MOST_NAMED]
@@ -284,6 +290,27 @@ def _resumed(job: JobSpec, folder: OutputFolder) -> tuple[JobSpec, int, bool]:
     if jump := describe_rate_jump(before, job.solver, checkpoint.step):
         _LOG.warning(jump)
     return job, checkpoint.step, bool(changed)
+
+
+def _note_recounted_epochs(job: JobSpec, step: int, earlier_batch: int) -> None:
+    """Epochs are turned into steps of the present batch size, from the run's start."""
+    if job.solver.epochs is None or not job.solver.steps_per_epoch:
+        return
+    counted = float(step / job.solver.steps_per_epoch)
+    done = counted * earlier_batch / job.batch_size
+    note = (
+        f"the {step:,} steps so far were {done:.3g} epochs at batch_size {earlier_batch}, but are "
+        f"recounted as {counted:.3g} at {job.batch_size}"
+    )
+    if (left := job.solver.epochs - done) > 0:
+        note += f"; to train {left:.3g} more, set solver.epochs to {counted + left:.4g}"
+    _LOG.warning(note)
+
+
+def _spell_out_split_seed(resolved: dict[str, object]) -> None:
+    test = data.get("test") if isinstance(data := resolved.get("data"), dict) else None
+    if isinstance(test, dict) and "split" in test and test.get("seed") is None:
+        test["seed"] = resolved.get("seed", 0)
 
 
 def _without_lost_weights(job: JobSpec) -> JobSpec:

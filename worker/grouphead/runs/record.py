@@ -2,19 +2,26 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Self, TypeVar
 
 from pydantic import BaseModel, NonNegativeInt
 
+from grouphead.data.sources.base import EMPTY_DIGEST, Source
+from grouphead.data.sources.split import Part
 from grouphead.data.summary import SourceSummary
 from grouphead.errors import InputError
 from grouphead.formats.atomic import publish
 from grouphead.formats.digests import DIGEST_KEY
 from grouphead.formats.kept_code import RECORD, CodeRecord, KeptCode, find_kept_code, keep_code
+from grouphead.formats.label_tables import moved_class
 from grouphead.formats.tensor_files import glance_at
 from grouphead.ir.shapes import describe
+from grouphead.runs.contents import is_run_file
+from grouphead.spec.data import Split
 from grouphead.spec.files import open_file
+from grouphead.spec.job import JobSpec
 from grouphead.training.data_fit import net_source
 from grouphead.training.replica import Replica
 
@@ -62,11 +69,35 @@ class SourceRecord(BaseModel, frozen=True, defer_build=True):
         return _OTHER_VALUES if self.digest != earlier.digest else ""
 
 
+class SplitRecord(BaseModel, frozen=True, defer_build=True):
+    """`members` is a digest of which samples were held out, and `whole` that of all the data."""
+
+    share: float
+    seed: int
+    members: str
+    whole: str
+
+    @classmethod
+    def of(cls, job: JobSpec, test: Source | None) -> Self | None:
+        if not (isinstance(split := job.data.test, Split) and isinstance(test, Part)):
+            return None
+        seed = job.seed if split.seed is None else split.seed
+        members, whole = test.membership(), test.whole.digest()
+        return cls(share=split.split, seed=seed, members=members, whole=whole)
+
+
 class Record(CodeRecord):
-    """It has `max_iter` too, since the folder's job is where its owner may have raised that."""
+    """It has `max_iter` too, since the folder's job is where its owner may have raised that.
+
+    `leak` is why the weights may have been trained on what the `split` holds out, if they may.
+    `data_name` is the last part of the training data's path.
+    """
 
     sources: tuple[SourceRecord, ...]
     max_iter: NonNegativeInt | None = None
+    split: SplitRecord | None = None
+    leak: str = ""
+    data_name: str = ""
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
@@ -91,6 +122,81 @@ class Record(CodeRecord):
         return next((s.classes for s in self.sources if s.classes and blob in s.shapes), ())
 
 
+def with_split_kept(job: JobSpec, record: Record | None) -> JobSpec:
+    """Another `seed` must not draw the split of a run again. The split's own seed still does."""
+    split, drawn = job.data.test, record and record.split
+    if not (drawn and isinstance(split, Split)) or split.seed is not None or drawn.seed == job.seed:
+        return job
+    data = job.data.model_copy(update={"test": split.model_copy(update={"seed": drawn.seed})})
+    return job.model_copy(update={"data": data})
+
+
+def review_weights(job: JobSpec, train: Source | None, test: Source | None) -> str:
+    """Compares the job's data with that of the runs in whose folders its `weights` lie.
+
+    Logs the notices, and gives the reason why test samples may have been trained on, if any.
+    """
+    leak = ""
+    for path in map(Path, job.weight_files):
+        record = _record_beside(path)
+        if not (record and (trained := record.find("train", None))):
+            continue
+        if (source := train or test) and (
+            moved := moved_class(trained.classes, source.class_names)
+        ):
+            _log.warning(f'the weights "{path}" were trained on other classes: {moved}')
+        leak = (test and _leak(job, test, record, trained)) or leak
+    if leak:
+        _note_leak(leak)
+    return leak
+
+
+def job_sources(replica: Replica) -> tuple[Source | None, Source | None]:
+    """Those of `data.train` and `data.test`."""
+    train, test, *_ = (*(each.data and each.data.shards.source for each in replica.prepared), None)
+    return train, test
+
+
+def _record_beside(weights: Path) -> Record | None:
+    with suppress(InputError, OSError):
+        if is_run_file(weights):
+            return Record.read(weights.parent) or Record.read(weights.parent.parent)
+    return None
+
+
+def _leak(job: JobSpec, test: Source, record: Record, trained: SourceRecord) -> str:
+    before, now = record.split, SplitRecord.of(job, test)
+    whole = before.whole if before else trained.digest
+    is_same = test.whole.digest() == whole != EMPTY_DIGEST
+    if now is None:
+        return "data.test is the training data of the weights' run" * is_same
+    if before and before.members == now.members:
+        return record.leak
+    # After a few samples have come or gone, only the names tell that it is the same data set.
+    if trained.classes:
+        is_alike = set(trained.classes) == set(test.class_names or ())
+    else:
+        is_alike = record.data_name == _data_name(job) != ""
+        is_alike &= trained.shapes.items() <= test.stored_shapes.items()
+    if not (is_same or is_alike):
+        return ""
+    if before is None:
+        return "the weights' run held nothing out of its training data"
+    if (before.share, before.seed) == (now.share, now.seed):
+        return "the data has changed since the weights' run, and with it the split"
+    return f"the weights' run held out {{split: {before.share:g}, seed: {before.seed}}}"
+
+
+def _note_leak(cause: str) -> None:
+    _log.warning(f"test samples may have been trained on, which inflates the results: {cause}")
+
+
+def _data_name(job: JobSpec) -> str:
+    paths = (getattr(job.data.train, key, None) for key in ("path", "data", "source"))
+    path = next(filter(None, paths), "")
+    return Path(path if isinstance(path, str) else path[0]).name
+
+
 class Recorder:
     """Rank 0 makes it once the nets are built and restored. It says what differs on a resume.
 
@@ -103,7 +209,14 @@ class Recorder:
         self._folder, self._step = folder, replica.step
         self._job, self._earlier_digest = replica.job, code
         sources = tuple(_sources(replica, {each.name: each for each in summaries}))
-        self._record = Record(sources=sources, max_iter=replica.job.solver.max_iter)
+        train, test = job_sources(replica)
+        self._record = Record(
+            sources=sources,
+            max_iter=replica.job.solver.max_iter,
+            split=SplitRecord.of(replica.job, test),
+            leak="" if self._step else review_weights(replica.job, train, test),
+            data_name=_data_name(replica.job),
+        )
         self._is_settled = 0 < self._step == replica.job.solver.max_iter
         self._code = KeptCode.gather(replica.job)
         self._earlier_code: KeptCode | None = None
@@ -113,6 +226,7 @@ class Recorder:
         if earlier := _if_readable(lambda: Record.read(folder)):
             self._record.trained_by.update(earlier.trained_by)
             self._compare_data(earlier)
+            self._compare_split(earlier)
         kept = _if_readable(lambda: find_kept_code(folder, code))
         if kept and code in ("", kept.index.digest):
             self._earlier_code = kept
@@ -153,6 +267,16 @@ class Recorder:
                 f"the resume is inexact, since {changed} changed after step {self._step}; the run "
                 "goes on with the new version, and keeps a copy of both"
             )
+
+    def _compare_split(self, earlier: Record) -> None:
+        if (now := self._record.split) is None:
+            return
+        leak = earlier.leak
+        if earlier.split is None or earlier.split.members != now.members:
+            leak = f"the samples that are held out changed at the resume from step {self._step}"
+        if leak:
+            self._record = self._record.model_copy(update={"leak": leak})
+            _note_leak(leak)
 
     def _compare_data(self, earlier: Record) -> None:
         changes = {

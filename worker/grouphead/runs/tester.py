@@ -16,6 +16,7 @@ from grouphead.backends.selection import open_backend
 from grouphead.comm.base import Communicator
 from grouphead.errors import InputError
 from grouphead.formats.atomic import publish
+from grouphead.runs.record import review_weights
 from grouphead.spec.job import JobSpec
 from grouphead.spec.net import Phase
 from grouphead.training.evaluation import open_evaluation
@@ -84,6 +85,8 @@ class Tester:
                 require_fed_inputs(test := prepare(job, Phase.TEST, index, traces=True))
                 each = open_evaluation(job, index, test, self.backend, weights, reviews="pixels")
                 self._evaluations.append(each)
+                if not index and test.data:
+                    review_weights(job, None, test.data.shards.source)
         first = self._evaluations[0].net
         first.weight_report.require_a_match(job.origin.locate("weights"))
         if fresh := first.weight_report.fresh:

@@ -64,7 +64,7 @@ class Trainer(Hook):
         self._awaits_takeover = self._pending.exists
         self._held_lines: list[str] = []
         self._held_best: tuple[Best, Weights, Matrix | None] | None = None
-        self._lost_best = False
+        self._lost_best = ""
         self.best: Best | None = None
         check_settings(job)  # A job that came through the API may have had no check.
         self.backend, code = open_backend(device), ""
@@ -199,7 +199,11 @@ class Trainer(Hook):
         stored = sound_best(self._folder) if continues and not is_other_test else None
         validator = Validator(self._replica, communicator, self._keep_best, stored)
         self.best, standing = validator.best, self._replica.standing
-        self._lost_best = bool(continues) and self.best is None
+        if continues and self.best is None:
+            self._lost_best = "was chosen on other test data" if is_other_test else "is damaged"
+            if stored:
+                way = "lowest" if stored.goal == "min" else "highest"
+                self._lost_best = f"was chosen for the {way} {stored.output}"
         if self._lost_best and standing.best is not None and not self._folder.best.exists():
             _log.warning(
                 f"the folder has no {self._folder.best.name}, so that will have the best weights "
@@ -246,7 +250,7 @@ class Trainer(Hook):
         with self._folder.writing():
             set_other_weights_aside(self._folder, self._first_step)
             if self._lost_best:
-                set_best_aside(self._folder)
+                set_best_aside(self._folder, self._lost_best)
             self._folder.remove_unfinished(*[snapshots] if is_own else [])
             if self._recorder is not None:
                 self._saver.code = self._recorder.write()

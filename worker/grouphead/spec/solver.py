@@ -83,6 +83,8 @@ def is_usual(name: str, value: float) -> bool:
 
 def goal_by_name(output: str) -> Goal:
     """Losses and errors are minimised, and all else is maximised."""
+    # What follows one of Confusion's results is the name of a class.
+    output = re.sub(r"^.*?/(precision|recall|f1|iou)/.*", r"\1", output, flags=re.DOTALL)
     return "min" if _LESS_IS_BETTER.search(output) else "max"
 
 

@@ -20,6 +20,7 @@ from grouphead.layers.classification import Labelled
 from grouphead.training.data_fit import NetSource
 
 _MANY_CLASSES = 20
+_PART_NAME = re.compile(r"(train|test)(ing)?|val(id(ation)?)?|dev|eval", re.IGNORECASE)
 _LABELS_COUNTED = 2**22
 _UNSEEN_FACTOR = 4
 """A few samples may miss the last classes, but hardly three in four."""
@@ -61,6 +62,20 @@ def class_faults(each: NetSource, shapes: Mapping[Value, Shape]) -> Iterator[str
                 f"{counted(len(names), 'class')} ({some_names(names)}); set num_output to "
                 f"{len(names)}, or add the classes that are missing"
             )
+
+
+def untested_classes(test: NetSource) -> Iterator[str]:
+    """Of the test side of a split."""
+    names, (seen, is_all) = test.source.class_names, _count_labels(test)
+    if not (names and test.classifiers and seen and is_all):
+        return
+    present = np.unique(test.source.whole.known_labels("label")).tolist()
+    if lacking := [name for i, name in enumerate(names) if i not in seen and i in present]:
+        yield (
+            f"the split holds out no sample of {counted(len(lacking), 'class')} "
+            f"({some_names(lacking)}), which the test results therefore leave out; add samples, "
+            "or raise the split"
+        )
 
 
 def unfitted_head(
@@ -120,6 +135,11 @@ def _odd_names(each: NetSource, names: Sequence[str]) -> Iterator[str]:
         yield (
             f'each image in {each.name} has a class of its own, such as "{names[0]}"; check that '
             "those are its labels"
+        )
+    if len(names) > 1 and all(map(_PART_NAME.fullmatch, names)):
+        yield (
+            f"the classes of {each.name} ({some_names(names)}) seem to be the parts of a data set; "
+            "give data.train and data.test each its own folder, with the classes' folders in it"
         )
     spellings: dict[str, str] = {}
     for name in names:

@@ -6,28 +6,34 @@ Such data trains without an error, to a poor result. It may also be meant, so no
 import logging
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from grouphead.data.sources.base import EMPTY_DIGEST
 from grouphead.data.summary import (
     SourceSummary,
     Statistics,
     Values,
     channel_order,
+    describe_files,
     read_statistics,
     summarize,
 )
 from grouphead.data.transform import Preprocessor
 from grouphead.ir.shapes import describe
+from grouphead.runtime.python.metric import Metric
 from grouphead.training import data_fit
 from grouphead.training.class_checks import (
     class_differences,
     class_faults,
     labels_of,
     unfitted_head,
+    untested_classes,
 )
+from grouphead.training.control.checks import frozen_at_random
 from grouphead.training.data_fit import NetSource
 from grouphead.training.dependence import note_traced_layers
 from grouphead.training.preparation import net_roles
@@ -67,7 +73,13 @@ def review_data(replica: Replica) -> list[SourceSummary]:
             labels, ignored = labels_of(each)
             seen = read_statistics(each.source, labels)
             summaries[each.name] = summarize(each.name, each.source, seen, labels, ignored)
-            notices += [*data_fit.skipped_images(each), *data_fit.layout_faults(each)]
+            if role != "train" and each.source.whole is not each.source:
+                # The files of a split are told of once, as the training data's.
+                summaries[each.name] = replace(summaries[each.name], skipped={})
+                notices += untested_classes(each)
+            else:
+                notices += data_fit.skipped_images(each)
+            notices += data_fit.layout_faults(each)
             notices += [*data_fit.masks_left_behind(each), *data_fit.padding_faults(each)]
             if not each.is_layer:
                 notices += data_fit.lost_transform(each, replica.job.layers_in(*place))
@@ -83,12 +95,36 @@ def review_data(replica: Replica) -> list[SourceSummary]:
                     notices += class_differences(trained[top].owner, each)
                 elif top in trained:
                     notices += _differences(trained[top], tested)
+            if not each.is_layer and (own := [t.owner for t in trained.values()]):
+                notices += _shared_samples(own[0], each)
         notices += data_fit.unpaired_layers(sources)
+    notices += _misled_by_mixing(replica)
+    if not replica.step:
+        notices += frozen_at_random(replica.net.parameters.table, replica.net.weight_report)
     for notice in dict.fromkeys(notices):
         logging.getLogger("grouphead").warning(notice)
     nets = zip(net_roles(replica.job), replica.nets.values(), strict=True)
     note_traced_layers(replica.job, {role: (net.graph, net.built_shapes) for role, net in nets})
     return list(summaries.values())
+
+
+def _shared_samples(train: NetSource, test: NetSource) -> Iterator[str]:
+    ours, theirs = train.source, test.source
+    if theirs.whole is not theirs:
+        return
+    effect = "so the test results say little about new data; hold some out with test: {split: 0.2}"
+    tested = set(theirs.files())
+    if tested and (shared := sorted(tested.intersection(ours.files()))):
+        yield f"{test.name} shares {describe_files(shared)}, with {train.name}, {effect}"
+    elif len(ours) == len(theirs) and ours.digest() == theirs.digest() != EMPTY_DIGEST:
+        yield f"{test.name} has the same samples as {train.name}, {effect}"
+
+
+def _misled_by_mixing(replica: Replica) -> Iterator[str]:
+    """A metric does not run in training, and only its instance shows that a layer is one."""
+    layers = replica.net.python_layers.items()
+    idle = {node.name for node, layer in layers if isinstance(layer.instance, Metric)}
+    return (notice for name, notice in replica.prepared[0].misled if name not in idle)
 
 
 def _normalised_twice(each: NetSource, seen: Statistics) -> Iterator[str]:

@@ -32,8 +32,11 @@ from grouphead.training.dependence import note_dependence_on_workers
 
 @dataclass(frozen=True)
 class PreparedNet:
+    """`misled` is as in `MixedGraph`."""
+
     graph: Graph
     data: NetData | None
+    misled: Collection[tuple[str, str]] = ()
 
 
 def net_roles(job: JobSpec) -> list[tuple[Phase, int]]:
@@ -67,8 +70,9 @@ def prepare(
         _check_loss(graph, needs_loss)
     partners: Mapping[Value, tuple[Value, Value]] = {}
     blended: Collection[Value] = ()
+    misled: Collection[tuple[str, str]] = ()
     if source is not None and mixes:
-        graph, partners, blended = with_mixed_labels(graph, mixes, source.masks.cut)
+        graph, partners, blended, misled = with_mixed_labels(graph, mixes, source.masks.cut)
     if traces:
         graph = with_traced_layers(graph)
     if any(node.is_traced for node in graph.nodes):
@@ -81,7 +85,9 @@ def prepare(
     shards = Epochs(*cut, spec.shuffle) if phase == Phase.TRAIN else OnePass(*cut)
     blobs = {value: value.name for value in graph.fed if value.name in shapes}
     if mixes or erasing:
-        return PreparedNet(graph, MixedData(shards, blobs, erasing, mixes, partners, blended))
+        return PreparedNet(
+            graph, MixedData(shards, blobs, erasing, mixes, partners, blended), misled
+        )
     return PreparedNet(graph, NetData(shards, blobs))
 
 

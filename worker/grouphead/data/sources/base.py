@@ -26,6 +26,9 @@ Stored = dict[str, NDArray[Any]]
 
 Shapes = dict[str, tuple[int, ...]]
 
+EMPTY_DIGEST = hashlib.sha256().hexdigest()
+"""That of a source with nothing that is quick to read, which tells it from no other."""
+
 _PEEK = SampleKey(seed=0, step=None, place=0)
 
 _DIGESTED_VALUES = 2**22
@@ -204,6 +207,15 @@ class Source(ABC):
         """Every sample's `label`, for a split by class. It may take long, or give none."""
         return self.known_labels("label")
 
+    def files(self) -> Iterable[str]:
+        """Each sample's absolute path, if it has a file of its own."""
+        return ()
+
+    def identities(self) -> NDArray[np.uint64] | None:
+        """For a split, a number for each sample that stays as others come and go, or the data
+        moves. A sample that is there twice has one number. None if samples have only a place."""
+        return None
+
     def name_of(self, index: int) -> str:
         """What a reader of the report can find a sample by."""
         return f"sample {index}"
@@ -333,6 +345,14 @@ class LabelRule(NamedTuple):
             f"has label {int(label)}, but the net has {self.classes} classes, 0 to "
             f"{self.classes - 1}; {fix}"
         )
+
+
+def path_hashes(paths: Iterable[str]) -> NDArray[np.uint64]:
+    """Of what follows the folder that has them all, so that it does not matter where that lies."""
+    listed = list(paths)
+    root = os.path.commonprefix(listed).rfind("/") + 1  # noqa: RUF071
+    names = (path[root:].encode(errors="surrogatepass") for path in listed)
+    return np.frombuffer(b"".join(hashlib.blake2s(n, digest_size=8).digest() for n in names), "<u8")
 
 
 def stamp(status: os.stat_result) -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """Data sets of image files: Caffe's lists, and a folder for each class."""
 
+import itertools
 import os
 import re
 import stat
@@ -17,7 +18,7 @@ from grouphead.data.images import has_changed, read_image, why_unread
 from grouphead.data.jpegs import MAX_JPEG_BYTES, EncodedSource
 from grouphead.data.notes import Note, Notes
 from grouphead.data.randomness import Indices, SampleKey
-from grouphead.data.sources.base import DamagedImageError, SkippedFile, Stored, spread
+from grouphead.data.sources.base import DamagedImageError, SkippedFile, Stored, path_hashes, spread
 from grouphead.errors import InputError, Location, suggest
 from grouphead.formats.image_lists import composed, path_prefix, read_image_list
 from grouphead.formats.listings import listed_path
@@ -100,6 +101,15 @@ class ImageFiles(EncodedSource):
 
     def known_labels(self, blob: str) -> NDArray[Any]:
         return self._labels.get(blob, np.empty(0))
+
+    def files(self) -> Iterator[str]:
+        names, start = self._catalogue["names"].tobytes(), f"{self._start or '.'}/"
+        for first, stop in itertools.pairwise(self._catalogue["bounds"].tolist()):
+            name = composed(names[first:stop].decode(errors="surrogatepass")).replace("\\", "/")
+            yield os.path.abspath(name if name.startswith("/") else start + name)  # noqa: PTH100
+
+    def identities(self) -> NDArray[np.uint64]:
+        return path_hashes(self.files())
 
     def name_of(self, index: int) -> str:
         """The file and its folder, since the rest of the path is much the same for all."""

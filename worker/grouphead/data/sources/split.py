@@ -1,6 +1,7 @@
 """Holds a part of the training data out for testing."""
 
 import functools
+import hashlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -77,6 +78,12 @@ class Part(Source):
         self._whole.check_labels(blob, classes, ignore_label)
         self.label_rules = self._whole.label_rules
 
+    def membership(self) -> str:
+        """A digest of which samples these are. Those with no names must have kept their values."""
+        if (identities := self._whole.identities()) is None:
+            return self.digest()
+        return hashlib.sha256(np.unique(identities[self._members]).astype("<u8").data).hexdigest()
+
     def name_of(self, index: int) -> str:
         return self._whole.name_of(int(self._members[index]))
 
@@ -120,8 +127,15 @@ def part_of(whole: Source, members: Indices) -> Part:
 
 
 def held_out(source: Source, share: float, seed: int, where: Location | None) -> NDArray[np.bool_]:
-    """For each sample, whether it is for testing. Each class gives its share, to within one."""
-    total = len(source)
+    """For each sample, whether it is for testing. Each class gives its share, to within one.
+
+    It gives those whose identities hash lowest, so a sample that is added or removed moves at most
+    a few others. A file that is listed several times counts once, and stays on one side.
+    """
+    if (identities := source.identities()) is None:
+        identities = np.arange(len(source), dtype=np.uint64)
+    identities, firsts, copies = np.unique(identities, return_index=True, return_inverse=True)
+    total = len(identities)
     count = int(total * share + 0.5)
     if not 0 < count < total:
         side, fix = ("training", "lower") if count else ("testing", "raise")
@@ -135,7 +149,7 @@ def held_out(source: Source, share: float, seed: int, where: Location | None) ->
         is_held[-count:] = True
         return is_held
     generator = order_generator(seed, _STREAM, 0)
-    shuffled, classes = generator.permutation(total), _classes(source)
+    shuffled, classes = np.argsort(_scrambled(identities, generator)), _classes(source)[firsts]
     sizes = np.bincount(classes)
     quotas, remainders = np.divmod(sizes * count, total)
     # What rounding leaves goes to the classes that lost most by it, and last to any that would
@@ -145,7 +159,15 @@ def held_out(source: Source, share: float, seed: int, where: Location | None) ->
     quotas[ranking[: count - quotas.sum()]] += 1
     by_class = shuffled[np.argsort(classes[shuffled], kind="stable")]
     is_held[by_class] = np.arange(total) < np.repeat(np.cumsum(sizes) - sizes + quotas, sizes)
-    return is_held
+    return is_held[copies]
+
+
+def _scrambled(values: NDArray[np.uint64], generator: np.random.RandomState) -> NDArray[np.uint64]:
+    """SplitMix64, which maps no two values to one."""
+    bits = values * np.uint64(0x9E3779B97F4A7C15) + np.frombuffer(generator.bytes(8), "<u8")
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
+    return bits
 
 
 def _classes(source: Source) -> Indices:

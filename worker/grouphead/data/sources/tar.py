@@ -14,7 +14,14 @@ from numpy.typing import NDArray
 from grouphead.data.images import MAX_IMAGE_BYTES, BadImageError, NoDecoderError, decode_image
 from grouphead.data.jpegs import MAX_JPEG_BYTES, EncodedSource
 from grouphead.data.randomness import Indices, SampleKey
-from grouphead.data.sources.base import DamagedImageError, Stored, changed_file, spread, stamp
+from grouphead.data.sources.base import (
+    DamagedImageError,
+    Stored,
+    changed_file,
+    path_hashes,
+    spread,
+    stamp,
+)
 from grouphead.errors import InputError, Location, suggest
 from grouphead.formats.image_lists import composed
 from grouphead.formats.tar_index import find_shards, member_name, read_index
@@ -62,6 +69,11 @@ class TarShards(EncodedSource):
     def _excerpts(self) -> Iterator[bytes | NDArray[Any]]:
         yield from self._labels.values()
         yield from (self._content(i, MAX_JPEG_BYTES) for i in spread(len(self), _IMAGES_DIGESTED))
+
+    def identities(self) -> NDArray[np.uint64]:
+        counts = np.diff(self._catalogue["ends"], prepend=0)
+        shards = np.repeat(path_hashes(self._paths), counts)
+        return shards + self._catalogue["header"].astype(np.uint64)
 
     def name_of(self, index: int) -> str:
         with Path(self._paths[self._shard(index)]).open("rb") as stream:

@@ -12,6 +12,8 @@ import numpy as np
 from grouphead.errors import InputError
 from grouphead.formats.atomic import publish
 from grouphead.formats.job_files import dump_job
+from grouphead.formats.tensor_files import glance_at
+from grouphead.formats.weights import FINISHED_EARLY
 from grouphead.ir.shapes import describe
 from grouphead.runs.best import best_matrix, read_best
 from grouphead.runs.curves import Series, read_series
@@ -50,12 +52,20 @@ def write_report(
         workers=workers,
         on_gpus=on_gpus,
         stopped_at=stopped_at,
+        is_out_of_patience=stopped_at is not None and _is_out_of_patience(folder, step),
         best=best,
         record=record,
         matrix=matrix,
         matrix_step=matrix_step,
     )
     publish(folder.report, page)
+
+
+def _is_out_of_patience(folder: OutputFolder, step: int) -> bool:
+    with suppress(InputError, OSError), glance_at(folder.weights) as file:
+        said = file.metadata() or {}
+        return FINISHED_EARLY in said and said.get("step") == str(step)
+    return False
 
 
 def render_report(
@@ -65,6 +75,7 @@ def render_report(
     workers: int,
     on_gpus: bool,
     stopped_at: int | None = None,
+    is_out_of_patience: bool = False,
     best: Best | None = None,
     record: Record | None = None,
     matrix: Matrix | None = None,
@@ -91,7 +102,8 @@ def render_report(
         workers=workers,
         on_gpus=on_gpus,
         stopped_at=stopped_at,
-        figures=_figures(outputs, times, speed),
+        is_out_of_patience=is_out_of_patience,
+        figures=_figures(outputs, times, speed, best),
         charts=_charts(outputs, speed, rates.get("train"), job.solver.max_iter),
         date=_date(times),
         best=best or _best_of(series),
@@ -160,13 +172,22 @@ def _parts_of(spec: SourceSpec | None) -> Iterator[str]:
 
 
 def _figures(
-    outputs: Mapping[str, Mapping[str, Series]], times: Mapping[str, Series], speed: Series | None
+    outputs: Mapping[str, Mapping[str, Series]],
+    times: Mapping[str, Series],
+    speed: Series | None,
+    best: Best | None,
 ) -> list[tuple[str, str]]:
-    """Each output's last value: from the test data, if it was ever evaluated."""
+    """Each output's last value: from the test data, if it was ever evaluated.
+
+    A run that keeps its `best` weights shows their test results, as its confusion matrix does.
+    """
     figures = []
     for name, by_phase in outputs.items():
         phase = "test" if "test" in by_phase else "train"
-        figures.append((f"{phase} {name}", _number(by_phase[phase].values[-1])))
+        series, label, at = by_phase[phase], f"{phase} {name}", -1
+        if best and phase == "test" and best.step in series.steps[:-1]:
+            label, at = f"{label}, at step {best.step:,}", list(series.steps).index(best.step)
+        figures.append((label, _number(series.values[at])))
     if speed is not None:
         figures.append(("images/s, median", _number(float(np.median(speed.values)))))
         span = np.ptp(np.concatenate([series.values for series in times.values()]))

@@ -2,12 +2,13 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
 
 from grouphead.compiler.graph import Graph
 from grouphead.compiler.parameters import ParameterTable
 from grouphead.compiler.weights import WeightReport
+from grouphead.data.summary import some_names
 from grouphead.errors import InputError, suggest
 from grouphead.ir.shapes import Shape
 from grouphead.ir.wiring import Value
@@ -91,6 +92,17 @@ def check_frozen(job: JobSpec, table: ParameterTable, report: WeightReport | Non
             )
 
 
+def frozen_at_random(table: ParameterTable, report: WeightReport) -> Iterator[str]:
+    """A notice of the layers that `freeze` leaves as their fillers made them."""
+    owners = dict.fromkeys(entry.owner for entry in table.entries if entry.owner.is_frozen)
+    fresh = (node for node in owners if node.name in report.fresh)
+    if names := [node.name for node in fresh if not any(p.values for p in node.spec.param)]:
+        yield (
+            f"freeze covers {some_names(names)}, for which no weights are loaded, so the starting "
+            f'values stay for good; add "!{names[-1]}" to freeze, or give weights'
+        )
+
+
 def _require_evaluations(job: JobSpec) -> None:
     solver = job.solver
     if solver.watching and job.data.test is None and not any(solver.test_iter):
@@ -157,8 +169,9 @@ def goal_of(job: JobSpec, tests: Sequence[Graph]) -> Goal:
     graph = tests[index]
     for value in graph.outputs:
         if name.removeprefix("output/") == value.name or name.startswith(f"{value.name}/"):
-            layer = graph.nodes[value.producer].layer
-            if isinstance(layer, Accuracy):
+            node = graph.nodes[value.producer]
+            layer = node.layer
+            if isinstance(layer, Accuracy) or node.spec.type.lower() == "confusion":
                 return "max"
             if layer.is_loss or graph.losses.get(value, 0) > 0:
                 return "min"

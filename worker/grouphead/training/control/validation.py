@@ -47,6 +47,8 @@ class Validator(Hook):
         # Behind a Python source this is the first chance, and an epoch may be long.
         check_watched(replica.job, tests, {})
         self._goal = goal_of(replica.job, tests)
+        way = "lower" if self._goal == "min" else "higher"
+        _log.info(f"following the test {self._output}, where {way} is better")
         replica.standing = replica.standing.watching(self._output, self._goal)
         is_comparable = best and (best.output, best.goal) == (self._output, self._goal)
         self.best = best if is_comparable else None
