@@ -5,6 +5,7 @@ import pytest
 from PIL import Image, ImageDraw
 
 import grouphead
+from grouphead.diagnostics.preview import _name
 from tests.commands import run_grouphead
 from tests.data.files import encoded, lmdb_layer, pixels
 from tests.data.test_masks import _LOSS, _SCORES, MASKS, job_with

@@ -98,6 +98,7 @@ def test_the_model_s_preprocessing_is_the_default(folder):
         ({"crop_size": 32}, (40,), 32),
         ({"resize": 40}, (40,), 32),
         ({"resize": [40, 60]}, (40, 60), 0),
+        ({"resize": [32, 32]}, (32, 32), 0),
         ({"resize": 50, "crop_size": 48}, (50,), 48),
         ({"resize": []}, (), 64),
         ({"mirror": True}, (80,), 64),
@@ -280,3 +281,17 @@ def test_a_submitted_job_and_its_results_need_none_of_the_model_s_files(tmp_path
     )
     assert exported.returncode == 0, exported.stderr
     assert (tmp_path / "hub/tokenizer.json").read_bytes() == tokenizer
+
+
+def test_grey_pictures_for_a_colour_model_are_explained(folder):
+    with pytest.raises(InputError, match="the model takes colour pictures; remove is_color"):
+        grouphead.load_job(write_job(folder, train={"is_color": False}))
+
+
+def test_a_head_for_classes_in_another_order_is_noted(folder, caplog):
+    names = list(grouphead.load_job(write_job(folder)).data.train.classes)
+    model = models.write_model(folder / "own", "timm-resnet18", label_names=[*names, "y", "z"])
+    for others, is_moved in (("y, z", False), ("z, y", True)):
+        classes = f"data.train.classes=[{', '.join(names)}, {others}]"
+        grouphead.load_job(write_job(folder), [f"net.pretrained={model}", classes])
+        assert ('class 3 was "y", and is "z"' in caplog.text) == is_moved

@@ -6,6 +6,7 @@ hosts nor the output folder need the model's own files.
 """
 
 import hashlib
+import logging
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +16,7 @@ import numpy as np
 
 from grouphead.errors import InputError
 from grouphead.formats.data_paths import resolve_data
+from grouphead.formats.label_tables import moved_class
 from grouphead.formats.net_files import SearchPath, net_document
 from grouphead.formats.pretrained import (
     once,
@@ -51,6 +53,9 @@ def spell_out(job: Document, net: Document, search: SearchPath) -> Document:
         classes = len(getattr(train, "classes", ()) or getattr(train, "mask_values", ())) or None
     if classes is not None:
         model = with_classes(model, classes, net.origin.locate("classes"))
+    moved = moved_class(model.class_names, getattr(train, "classes", ()))
+    if moved and not job.value.get("weights"):
+        logging.getLogger("grouphead").warning(f"the model was trained on other classes: {moved}")
     if spec.layers is None:
         has_masks = train is not None and train.format == "image_mask"
         layers = from_python(_loss_layers(model, has_masks, net), net.origin.at("pretrained"))
@@ -120,6 +125,12 @@ def _with_model_defaults(data: Document, model: Pretrained, preprocess: bool) ->
             if kind in _WITH_COLOURS and "channel_order" not in written:
                 source = source.with_item("channel_order", Document(order))
             if preprocess and model.preprocessing:
+                if written.get("is_color") is False and len(model.preprocessing.mean_value) == 3:
+                    raise source.error(
+                        "the model takes colour pictures; remove is_color, and grey ones are read "
+                        "as such too",
+                        "is_color",
+                    )
                 source = _with_preprocessing(source, model.preprocessing, data)
         data = data.with_item(phase, source)
     return data
@@ -150,12 +161,12 @@ def _with_preprocessing(source: Document, own: Transform, data: Document) -> Doc
 
 
 def _sizes(own: Transform, given: Transform) -> dict[str, Any]:
-    """A size that the job gives changes the other one in proportion."""
+    """One size that the job gives changes the other in proportion. A height and width are final."""
     sides = set(own.resize)
     # Even a model that sees the whole picture needs a size for random crops.
     crop = own.crop_size or (own.resize[0] if len(sides) == 1 else 0)
     if "resize" in given.model_fields_set:
-        if len(set(given.resize)) != 1 or len(sides) != 1:
+        if len(given.resize) != 1 or len(sides) != 1:
             return {"crop_size": crop if not given.resize else 0}
         return {"crop_size": round(given.resize[0] * crop / own.resize[0])}
     if given.crop_size and crop:

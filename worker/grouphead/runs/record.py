@@ -153,8 +153,8 @@ def review_weights(job: JobSpec, train: Source | None, test: Source | None) -> s
 
 def job_sources(replica: Replica) -> tuple[Source | None, Source | None]:
     """Those of `data.train` and `data.test`."""
-    train, test, *_ = (*(each.data and each.data.shards.source for each in replica.prepared), None)
-    return train, test
+    sources = [each.data.shards.source if each.data else None for each in replica.prepared]
+    return sources[0], sources[1] if sources[1:] else None
 
 
 def _record_beside(weights: Path) -> Record | None:
