@@ -128,6 +128,9 @@ def test_weights_for_classes_in_another_order_are_noted(folder, out, caplog):
 
 
 def test_test_data_that_is_training_data_is_noted(folder, caplog):
+    add_photos(folder / "other", [f"{name}/x{number}" for name in "abc" for number in range(12)])
+    checked(folder, PHOTOS, PHOTOS | {"path": "other/photos"})
+    assert not caplog.text
     checked(folder, PHOTOS, PHOTOS)
     assert "data.test shares 36 files" in caplog.text
     shutil.copytree(folder / "photos", folder / "copy")

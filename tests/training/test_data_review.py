@@ -25,7 +25,8 @@ def notices(tmp_path, caplog):
     def notices(layers=CLASSIFIER, solver=None, **data):
         notices.job = load_job(write_job(tmp_path, layers, data=data, solver=solver))
         notices.sources = check_job(notices.job, device="cpu").sources
-        return caplog.messages
+        # To isolate one difference, many cases test on their training data. That is told too.
+        return [each for each in caplog.messages if "say little about new data" not in each]
 
     return notices
 
