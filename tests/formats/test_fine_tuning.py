@@ -194,6 +194,10 @@ def test_arrays_that_do_not_suit_the_model_are_told_the_fix(folder, caplog):
     )
     with pytest.raises(InputError, match=r"store array.repeat\(3, axis=1\)"):
         notices_for(folder, caplog, pixels[:1])
+    job = write_job(folder, {"preprocess": False}, {"format": "npz", "path": "set.npz"})
+    with pytest.raises(InputError, match="conv1"):
+        plan_run(grouphead.load_job(job), folder / "out")
+    assert "is grey, but the model takes three colours; store array.repeat(3" in caplog.text
 
 
 def test_weights_are_stored_once_and_old_ones_are_removed(folder, cache):

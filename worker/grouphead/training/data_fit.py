@@ -145,7 +145,20 @@ def explaining_layout(graph: Graph, data: NetData | None) -> Iterator[None]:
     except InputError:
         for notice in layout_faults(net_source(graph, data, str(graph.phase))) if data else ():
             logging.getLogger("grouphead").warning(notice)
+        if data and graph.spec.made_from and _is_grey_for_colours(graph, data):
+            logging.getLogger("grouphead").warning(
+                f"data.{graph.phase} is grey, but the model takes three colours; store "
+                "array.repeat(3, axis=1), or read image files with is_color: true"
+            )
         raise
+
+
+def _is_grey_for_colours(graph: Graph, data: NetData) -> bool:
+    """A pretrained model's first layer declares its inputs."""
+    shape = data.shards.source.shapes.get("data", ())
+    declared = graph.spec.layers[0].options.get("shape") or [[]]
+    declared = declared if isinstance(declared[0], int) else declared[0]
+    return len(shape) == 3 and shape[0] == 1 and len(declared) == 4 and declared[1] == 3
 
 
 def skipped_images(each: NetSource) -> Iterator[str]:

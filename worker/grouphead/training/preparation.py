@@ -153,8 +153,8 @@ def preflight(job: JobSpec, *, is_trained: bool = False) -> JobSpec:
                     trained[use.node.name, use.index] = use.shape
                 elif (shape := trained.get((use.node.name, use.index), use.shape)) != use.shape:
                     raise use.cannot_share(shape)
+            _, report = match_weights(table, weights)
         shapes |= known.shapes
-        _, report = match_weights(table, weights)
         is_complete = len(known.parameters) == len(prepared.graph.nodes)
         if job.weights and phase == Phase.TRAIN and is_complete:
             report.require_a_match(job.origin.locate("weights"))
