@@ -25,7 +25,8 @@ def add_photos(folder, names):
 
 
 def written(folder, train=PHOTOS, test=SPLIT, **settings):
-    job_with(folder, train | {"transform": {"scale": 0.004}}, test, **settings)
+    scaled = {"transform": {"scale": 0.004}}
+    job_with(folder, train | scaled, test and test | scaled, **settings)
     return folder / "job.yaml"
 
 
