@@ -135,20 +135,20 @@ def role_of(placeholder: Shaped) -> RowRole:
 
 
 @dataclass(frozen=True)
-class Sweep:
+class Traversal:
     """The maps of a row's own numbers that can run next, and then one pass along the row."""
 
     before: list[Map] = field(default_factory=list)
     along: list[Map | Reduce] = field(default_factory=list)
 
 
-def sweeps(members: Sequence[Map | Reduce]) -> list[Sweep]:
+def traversals(members: Sequence[Map | Reduce]) -> list[Traversal]:
     """Each member of an outline runs as soon as the row's sums that it needs are complete."""
-    found: list[Sweep] = []
+    found: list[Traversal] = []
     ready: dict[Hashable, int] = {}
     for op in members:
         index = max((ready.get(tensor.storage, 0) for tensor in op.reads()), default=0)
-        found += [Sweep()] * (index == len(found))
+        found += [Traversal()] * (index == len(found))
         if isinstance(op, Map) and role_of(op.out) == "row":
             found[index].before.append(op)
         else:

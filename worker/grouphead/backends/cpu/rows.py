@@ -1,4 +1,4 @@
-"""Maps and sums that work row by row, as one kernel. A row stays in the cache for all its sweeps.
+"""Maps and sums that work row by row, as one kernel. A row stays in the cache throughout.
 
 The text follows from the expressions' structure alone. Lengths and constants are arguments.
 """
@@ -32,7 +32,7 @@ from grouphead.ir.expressions import (
     nodes,
 )
 from grouphead.ir.ops import Map, Reduce, RowLoop
-from grouphead.ir.rows import Sweep, outline, role_of, row_frame, sweeps
+from grouphead.ir.rows import Traversal, outline, role_of, row_frame, traversals
 from grouphead.ir.tensors import Tensor
 
 _SIZES = ("parts", "block", "rows", "length", "padded")
@@ -102,18 +102,18 @@ class _RowCode:
         self._of_row: dict[Expr, str] = {}
         self._of_lanes: dict[Expr, str] = {}
         self._at, self._is_masked = "", False
-        planned = sweeps(members)
+        planned = traversals(members)
         self.kept = self._costly_in_several(planned)
         self._ready: set[Expr] = set()
         fetched = [x for op in planned[0].along for x in op.reads() if role_of(x) == "full"]
-        last = max(number for number, sweep in enumerate(planned) if sweep.along)
-        for number, sweep in enumerate(planned):
-            for each in sweep.before:
+        last = max(number for number, traversal in enumerate(planned) if traversal.along)
+        for number, traversal in enumerate(planned):
+            for each in traversal.before:
                 self._conclude(each.out, self._value(each.expression))
-            if sweep.along:
+            if traversal.along:
                 # The next row comes from memory while this one is worked on in the cache.
                 ahead = [*dict.fromkeys(fetched)] if number == min(last, 1) else []
-                self._sweep(f"sweep{number}", sweep.along, ahead)
+                self._traversal(f"traversal{number}", traversal.along, ahead)
         names = ("sums", "kept", *_SIZES, *(name[1:] for name in self.operands.values()))
         self.text = Template(read_skeleton("row_loop.ll")).substitute(
             declarations=DECLARATIONS,
@@ -125,19 +125,21 @@ class _RowCode:
             ),
         )
 
-    def _costly_in_several(self, planned: Sequence[Sweep]) -> list[Expr]:
+    def _costly_in_several(self, planned: Sequence[Traversal]) -> list[Expr]:
         """None if a map works in place, after which the same expression is another value."""
-        members = [op for sweep in planned for op in sweep.along]
+        members = [op for traversal in planned for op in traversal.along]
         if any(op.out in leaves(op.expression) for op in members):
             return []
         users: dict[Expr, set[int]] = {}
-        for number, sweep in enumerate(planned):
-            for node in (node for op in sweep.along for node in nodes(op.expression)):
+        for number, traversal in enumerate(planned):
+            for node in (node for op in traversal.along for node in nodes(op.expression)):
                 if isinstance(node, Apply) and node.function in _WORTH_KEEPING:
                     users.setdefault(node, set()).add(number)
         return [node for node, numbers in users.items() if len(numbers) > 1 and self._varies(node)]
 
-    def _sweep(self, name: str, members: Sequence[Map | Reduce], ahead: Sequence[Tensor]) -> None:
+    def _traversal(
+        self, name: str, members: Sequence[Map | Reduce], ahead: Sequence[Tensor]
+    ) -> None:
         totals = [x for x in members if isinstance(x, Reduce) and role_of(x.out) == "row"]
         running = {op.out: f"%{name}.running{k}" for k, op in enumerate(totals)}
         bodies, results = [], []
@@ -166,8 +168,8 @@ class _RowCode:
             )
         parts = {"running": "\n".join(starts), "totals": "\n".join(ends)}
         self._write(
-            Template(read_skeleton("row_sweep.ll")).substitute(
-                sweep=name, plain=bodies[0], masked=bodies[1], **parts
+            Template(read_skeleton("row_traversal.ll")).substitute(
+                traversal=name, plain=bodies[0], masked=bodies[1], **parts
             )
         )
         for op in totals:
@@ -226,7 +228,7 @@ class _RowCode:
         self._of_lanes[out] = value
 
     def _value(self, node: Expr) -> str:
-        """Writes it before the sweep if it is the same all along the row."""
+        """Writes it before the traversal if it is the same all along the row."""
         if known := self._of_row.get(node) or self._of_lanes.get(node):
             return known
         if self._varies(node):

@@ -1,7 +1,7 @@
 ; Maps and sums that work row by row. rows.py fills in the placeholders.
 ;
 ; Threads claim parts, which are blocks of rows. Each part has sums of its own for the columns, and
-; each thread has rows of its own for the values that it keeps between sweeps.
+; each thread has rows of its own for the values that it keeps between traversals.
 
 $declarations
 declare <16 x float> @llvm.masked.load.v16f32.p0(ptr, i32, <16 x i1>, <16 x float>)

@@ -24,7 +24,7 @@ from grouphead.backends.cuda.launching import (
 )
 from grouphead.ir.expressions import Apply, Constant, Expr, Position
 from grouphead.ir.ops import Map, Reduce, RowLoop
-from grouphead.ir.rows import RowFrame, Sweep, outline, role_of, row_frame, sweeps
+from grouphead.ir.rows import RowFrame, Traversal, outline, role_of, row_frame, traversals
 from grouphead.ir.tensors import Dtype, Tensor
 
 _ELEMENTS_HELD = 8
@@ -91,7 +91,7 @@ _ELEMENT = "[turn][i]"
 
 
 class _RowCode:
-    """Works out each distinct value once: for a row, or if rows are long, for a sweep."""
+    """Works out each distinct value once: for a row, or if rows are long, for a traversal."""
 
     def __init__(self, members: Sequence[Map | Reduce], is_long: bool) -> None:
         self.parameters: list[Tensor | Constant] = []
@@ -102,8 +102,8 @@ class _RowCode:
         self._elements: list[str] = []
         self._finish: list[str] = []
         self._names = 0
-        for sweep in sweeps(members):
-            self._sweep(sweep)
+        for traversal in traversals(members):
+            self._traversal(traversal)
             if is_long:
                 self._values = {k: v for k, v in self._values.items() if not v.endswith(_ELEMENT)}
 
@@ -121,12 +121,12 @@ class _RowCode:
         }
         return "".join(f"#define {name} {' '.join(body)}\n" for name, body in macros.items())
 
-    def _sweep(self, sweep: Sweep) -> None:
-        for each in sweep.before:
+    def _traversal(self, traversal: Traversal) -> None:
+        for each in traversal.before:
             self._row.append(self._conclude(each.out, self._value(each.expression)))
         self._loads, self._elements = [], []
         stores, after = [], []
-        for op in sweep.along:
+        for op in traversal.along:
             value = self._value(op.expression)
             if isinstance(op, Map):
                 stores.append(self._store(op.out, value))
@@ -140,7 +140,7 @@ class _RowCode:
                 self._elements.append(f"{total} = {combine}({total}, {value});")
                 after.append(f"{total} = across<{combine}>(team, {total});")
                 after.append(self._conclude(op.out, total))
-        if sweep.along:
+        if traversal.along:
             # All the reads come first, so that they are under way together.
             self._row += ["EACH_ROUND {", "EACH_PACK {", *self._loads, "}", "EACH_PACK {"]
             self._row += ["EACH_ELEMENT {", *self._elements, "}", *stores, "}", "}", *after]

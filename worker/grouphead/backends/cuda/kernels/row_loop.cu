@@ -1,7 +1,7 @@
 // Maps and sums that work row by row. A team of neighbouring threads takes a row. rows.py defines:
 //   WIDTH       the neighbours that a thread reads or writes at once: a pack
 //   TURNS       the packs of each tensor that a thread holds at once
-//   LONG        whether a row has more than that. If not, it stays in registers for all its sweeps.
+//   LONG        whether a row has more than that. If not, it stays in registers throughout.
 //   PARAMETERS  the tensors and constants, each followed by a comma
 //   ROW         the statements for one row, which use the three loops below
 //   SUMS        the number of sums down the columns, which `sums` gathers. A LONG row has none.
