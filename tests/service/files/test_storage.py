@@ -228,3 +228,13 @@ def test_the_client_gets_every_series_and_others_than_the_owner_the_public_ones(
     assert {*server.client.metrics(host.job, names="loss")} == {"train/loss", "test/loss"}
     hidden = found.keys() - server.client_of("bob").metrics(host.job).keys()
     assert hidden == {"train/lr", "train/aux"}
+
+
+def test_long_metrics_are_read_as_they_arrive_and_not_again_for_a_chart(server, host):
+    row = b'{"step": 1, "phase": "train", "loss": 2}'.ljust(1023) + b"\n"
+    for offset in 0, 2 << 20:
+        host.append("metrics.jsonl", offset, row * 2048)
+    with (server.folder / "jobs" / host.job / "metrics.jsonl").open("r+b") as stream:
+        stream.write(row.replace(b"2", b"9"))
+    loss = server.client.metrics(host.job)["train/loss"]
+    assert (loss.rows, max(loss.curve.high)) == (4096, 2)
