@@ -98,7 +98,7 @@ def test_the_model_s_preprocessing_is_the_default(folder):
         ({"crop_size": 32}, (40,), 32),
         ({"resize": 40}, (40,), 32),
         ({"resize": [40, 60]}, (40, 60), 0),
-        ({"resize": [32, 32]}, (32, 32), 0),
+        ({"resize": [32, 32]}, (32, 32), 32),
         ({"resize": 50, "crop_size": 48}, (50,), 48),
         ({"resize": []}, (), 64),
         ({"mirror": True}, (80,), 64),

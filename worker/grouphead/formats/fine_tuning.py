@@ -166,6 +166,9 @@ def _sizes(own: Transform, given: Transform) -> dict[str, Any]:
     # Even a model that sees the whole picture needs a size for random crops.
     crop = own.crop_size or (own.resize[0] if len(sides) == 1 else 0)
     if "resize" in given.model_fields_set:
+        if len(given.resize) == 2 and len(set(given.resize)) == 1:
+            # It cuts nothing off, and gives random crops their size.
+            return {"crop_size": given.resize[0]}
         if len(given.resize) != 1 or len(sides) != 1:
             return {"crop_size": crop if not given.resize else 0}
         return {"crop_size": round(given.resize[0] * crop / own.resize[0])}
