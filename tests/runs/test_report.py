@@ -46,7 +46,7 @@ def test_figures_and_curves_are_those_of_the_rows(tmp_path):
     rows = [row(1, loss=5), row(2, loss=2.5), row(4, loss=0), row(4, "test", loss=1, accuracy=0.75)]
     page = Page(job_of(tmp_path, test=samples()), rows)
     assert (page.figure("test loss"), page.figure("test accuracy")) == ("1", "0.75")
-    assert page.figure("images/s, median") == "16"  # Batches of 8, at two steps a second.
+    assert page.figure("samples/s, median") == "16"  # Batches of 8, at two steps a second.
     assert page.figure("batch_size") == "8"
     # The plot is 400 by 200, for steps 0 to 4 and losses 0 to 5.
     assert page.lines()[:2] == ["M100,0 200,100 400,200", "M400,160"]

@@ -155,7 +155,7 @@ def describe_progress(progress: Progress, last_step: int, batch_size: int) -> st
     if progress.loss is not None:
         parts.append(f"loss {output.number(progress.loss)}")
     if speed := progress.images_per_second:
-        parts.append(f"{speed:.{0 if speed >= 100 else 1}f} images/s")
+        parts.append(f"{speed:.{0 if speed >= 100 else 1}f} samples/s")
         seconds = (last_step - progress.step) * batch_size / speed
         if 0 < seconds < timedelta.max.total_seconds() / 2:
             parts.append(f"{timedelta(seconds=math.ceil(seconds))} left")

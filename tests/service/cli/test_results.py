@@ -22,7 +22,7 @@ def test_json_has_null_for_what_is_not_finite():
 
 def test_progress_gives_the_time_left():
     text = results.describe_progress(Progress(100, 0.25, 640.0), last_step=1000, batch_size=64)
-    assert text == "step 100/1000  loss 0.2500  640 images/s  0:01:30 left"
+    assert text == "step 100/1000  loss 0.2500  640 samples/s  0:01:30 left"
     assert results.describe_progress(Progress(), 1000, 64) == "step 0/1000"
 
 

@@ -21,7 +21,7 @@ def test_a_run_ends_by_printing_its_evaluation(tiny):
     assert "2 workers on cpu" in result.stderr
     assert "shard_size 4" in result.stderr
     assert str(tiny.out) in result.stderr
-    assert re.search(r"^step 30/30  loss \S+  [\d.]+ images/s$", result.stderr, re.MULTILINE)
+    assert re.search(r"^step 30/30  loss \S+  [\d.]+ samples/s$", result.stderr, re.MULTILINE)
     assert "\x1b" not in result.stderr
     assert (tiny.out / "weights.safetensors").exists()
     assert tiny.processes() == []

@@ -252,7 +252,7 @@ def _print_times(step: "front.StepTime", batch_size: int) -> None:
     output.print_result(output.table(header, rows, numbers=4) + "\n")
     rows = [[phase, *cells(each)] for phase, each in {**step.phases, "step": total}.items()]
     output.print_result(output.table(("phase", "ms", "share"), rows, numbers=2) + "\n")
-    output.print_result(f"{batch_size / total:.0f} images/s")
+    output.print_result(f"{batch_size / total:.0f} samples/s")
 
 
 def add_doctor_arguments(parser: ArgumentParser) -> None:

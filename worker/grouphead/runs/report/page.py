@@ -189,7 +189,7 @@ def _figures(
             label, at = f"{label}, at step {best.step:,}", list(series.steps).index(best.step)
         figures.append((label, _number(series.values[at])))
     if speed is not None:
-        figures.append(("images/s, median", _number(float(np.median(speed.values)))))
+        figures.append(("samples/s, median", _number(float(np.median(speed.values)))))
         span = np.ptp(np.concatenate([series.values for series in times.values()]))
         if math.isfinite(span):
             figures.append(("from first row to last", str(timedelta(seconds=math.ceil(span)))))
@@ -200,7 +200,7 @@ def _charts(
     outputs: Mapping[str, Mapping[str, Series]], speed: Series | None, lr: Series | None, steps: int
 ) -> list[Chart]:
     charts = [chart(name, by_phase, steps, from_zero=False) for name, by_phase in outputs.items()]
-    for title, series in (("images per second", speed), ("learning rate", lr)):
+    for title, series in (("samples per second", speed), ("learning rate", lr)):
         if series is not None:
             charts.append(chart(title, {"train": series}, steps, from_zero=True))
     return charts
