@@ -82,10 +82,13 @@ def test_only_float_initializers_of_several_values_train(write):
     path = write(
         """(float[N, 2] x) => (float[N, 2] y) {
             made = Constant <value = float[2] {1, 2}> ()
-            a = Mul(x, gain)  b = Mul(a, one)  c = Add(b, made)  d = Add(c, mask)  y = Exp(d)
+            a = Mul(x, gain)  b = Mul(a, one)  c = Add(b, made)  d = Add(c, mask)
+            e = Add(d, windows)  f = Mul(e, running_var)  y = Exp(f)
         }""",
         gain=normal(2),
         one=normal(1),
+        windows=np.float32([0, -100]),
+        running_var=np.float32([2, 0.5]),
         mask=np.float32([0, np.finfo(np.float32).min]),
     )
     assert [*read_onnx(path).weights] == ["gain"]
@@ -370,6 +373,67 @@ def test_a_node_that_cannot_be_translated_is_named(nodes, cause, write):
         f"(float[2] x) => (float[2] y) {{ {nodes} }}", three=normal(3), huge=whole(2**24 + 1)
     )
     assert cause in refusal(read_onnx, path)
+
+
+@pytest.mark.parametrize("node", ["Div", "Mod", "Mod <fmod = 1>"])
+def test_whole_numbers_are_divided_exactly_or_give_nan(node, write):
+    path = write(f"(int64[N, 1] a, int64[M] b) => (int64[N, M] y) {{ y = {node} (a, b) }}")
+    a = whole(0, 6, -7, 2**23 + 1, -(2**23) - 3, 12_345_677, 2**24 - 1)[:, None]
+    b = whole(1, -1, 3, -3, 7, 1000, 2**23 + 1)
+    assert ours(path, a, b).tolist() == theirs(path, a, b).tolist()
+    assert np.isnan(ours(path, whole(30_001 * 59_743)[None], b)).all()
+
+
+def _doubling(kind):
+    return " ".join(f"a{n + 1} = {kind}(a{n}, a{n})" for n in range(40))
+
+
+@pytest.mark.parametrize(
+    ("nodes", "cause"),
+    [
+        ("s = SplitToSequence <axis = 2> (x)  y = SequenceAt(s, zero)", "over 10,000 parts"),
+        ("y = MaxPool <kernel_shape = [99999999], dilations = [2]> (x)", "a kernel over 256"),
+        (
+            f"s = Shape <end = 1> (x)  a0 = Add(s, one)  {_doubling('Mul')}  y = Reshape(x, a40)",
+            "its arithmetic on lengths is too involved",
+        ),
+        (f"a0 = Shape <end = 1> (x)  {_doubling('Max')}  y = Add(x, a40)", "too involved"),
+    ],
+    ids=["parts", "taps", "powers", "nesting"],
+)
+def test_a_small_file_that_asks_for_endless_work_is_refused(nodes, cause, write):
+    graph = f"(float[N, 1, 1000000000] x) => (float[N] y) {{ {nodes} }}"
+    assert cause in refusal(read_onnx, write(graph, zero=np.array(0), one=whole(1)))
+
+
+@pytest.mark.parametrize(
+    ("nodes", "layer"),
+    [
+        ("a = Pad(c, pads)  b = ReduceMax <keepdims = 0> (a)", "Pad"),
+        (
+            "a = ConstantOfShape(image)  p = MaxPool <kernel_shape = [100, 100]> (a)"
+            "b = ReduceMax <keepdims = 0> (p)",
+            "Pooling",
+        ),
+        (f"a0 = Add(rows, rows)  {_doubling('Add')}  b = Identity(a40)", "Eltwise"),
+    ],
+    ids=["large", "slow", "branching"],
+)
+def test_long_work_on_stored_values_is_left_to_the_net(nodes, layer, write):
+    stored = {"c": normal(1), "pads": whole(0, 10**9), "image": whole(1, 1, 1000, 1000)}
+    graph = f"(float[2, 3] x) => (float[2, 3] y) {{ {nodes}  y = Add(x, b) }}"
+    assert layer in types_of(write(graph, rows=np.ones((2, 3), np.float32), **stored))
+
+
+def test_functions_that_call_each_other_without_end_are_refused(write):
+    head = '<domain: "mine", opset_import: ["": 17, "mine": 1]>'
+    calls = (
+        f"{head} f{n} (x) => (y) {{ a = mine.f{n + 1}(x)  y = mine.f{n + 1}(a) }}"
+        for n in range(40)
+    )
+    last = f"{head} f40 (x) => (y) {{ y = Neg(x) }}"
+    path = write(f"(float[2] x) => (float[2] y) {{ y = mine.f0(x) }} {' '.join(calls)} {last}")
+    assert "they make over 1,000,000 nodes" in refusal(read_onnx, path)
 
 
 @pytest.fixture

@@ -37,6 +37,9 @@ _SYNTAX = (
     *(ast.BinOp, ast.UnaryOp, ast.Compare, ast.IfExp, ast.Call, ast.keyword, ast.Attribute),
     *(ast.Subscript, ast.Slice, ast.List, ast.Tuple, ast.Name, ast.Constant, ast.Load),
 )
+_LEFT_OUT = ("linspace", "repeat")
+"""These would fill the host's memory before the size of their result is checked."""
+
 _ATTRIBUTES = ("shape", "uniform", "normal", "vector_norm")
 _ON_LENGTHS: Mapping[str, Callable[..., Any]] = {
     "minimum": min,
@@ -56,8 +59,9 @@ class Expression(Formula):
     """The value of a `formula` such as `where(x1, x0, -inf)`, in which `x0` is the first bottom.
 
     It is written as in Python, with arithmetic, comparisons, slices, `.shape`, and the functions of
-    a traced layer's `self.xp` by their bare names. `a if training else b` depends on the phase. Set
-    `across_samples` if one sample's result depends on the others.
+    a traced layer's `self.xp` by their bare names, except `linspace` and `repeat`.
+    `a if training else b` depends on the phase. Set `across_samples` if one sample's result depends
+    on the others.
     """
 
     bottom_count: ClassVar = range(ANY_NUMBER.stop)
@@ -96,7 +100,7 @@ class Expression(Formula):
                 if int(name[1:]) >= len(bottoms):
                     raise ValueError(f"there is no bottom {name}; count them from x0")
                 return bottoms[int(name[1:])]
-            if name.startswith("_") or name not in {*vars(xp), "training"}:
+            if name.startswith(("_", *_LEFT_OUT)) or name not in {*vars(xp), "training"}:
                 raise ValueError(f'there is no function "{name}"')
             return phase == Phase.TRAIN if name == "training" else getattr(xp, name)
 

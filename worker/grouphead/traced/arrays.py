@@ -22,6 +22,7 @@ from grouphead.ir.views import expanded
 
 USE_LAYER = "derive the class from grouphead.Layer instead, which runs as ordinary Python"
 
+_MOST_ROWS = 2**16
 LARGEST_INTEGER = 2**24
 """Every value is held as a float32, which has all the whole numbers up to this one."""
 
@@ -174,6 +175,11 @@ class Array:
         return int(self.shape[0])
 
     def __iter__(self) -> Iterator[Array]:
+        if len(self) > _MOST_ROWS:
+            raise ValueError(
+                f"this takes {len(self):,} rows one by one, over the limit of {_MOST_ROWS:,}; "
+                "compute with the whole array"
+            )
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, key: Any) -> Array:

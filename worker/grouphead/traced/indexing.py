@@ -101,15 +101,19 @@ def _from_start(indices: Any, length: int) -> Array:
             "a boolean index gives a shape that depends on values, which a traced array lacks; "
             f"choose with self.xp.where, or {USE_LAYER}"
         )
-    if length > LARGEST_INTEGER:
-        raise ValueError(
-            f"a traced layer can index up to {LARGEST_INTEGER:,} entries with an array"
-        )
+    _require_indexable(length)
     if not isinstance(indices, Array) and np.size(indices):
         _require_within(np.min(indices), length)
         _require_within(np.max(indices), length)
     array = astype(array, INT)
     return where(array < 0, array + length, array)
+
+
+def _require_indexable(length: int) -> None:
+    if length > LARGEST_INTEGER:
+        raise ValueError(
+            f"a traced layer can index up to {LARGEST_INTEGER:,} entries with an array"
+        )
 
 
 def _require_within(index: int, length: int) -> None:
@@ -208,10 +212,15 @@ def _sliced(array: Array, items: Sequence[Any]) -> Array:
     # Kernels walk forwards, so a backward slice is a list of indices.
     for axis, item in enumerate(each for each in items if each is not None):
         if _is_backwards(item):
-            array = take(array, np.arange(array.shape[axis])[item], axis)
+            array = take(array, _listed(array.shape[axis], item), axis)
     items = [_ALL if _is_backwards(each) else each for each in items]
     dims: Shape = _view(Tensor.new("indexed", array.shape), items).shape
     return array.view(dims, lambda leaf: _view(leaf, items))
+
+
+def _listed(length: int, part: slice) -> Any:
+    _require_indexable(length)
+    return np.arange(length)[part]
 
 
 def _view(tensor: Tensor, items: Sequence[Any]) -> Tensor:

@@ -203,7 +203,7 @@ def diff(
     parts = [each for each in (prepend, x, append) if each is not None]
     array = concat(parts, axis) if len(parts) > 1 else asarray(x)
     before = (slice(None),) * axis_of(axis, array.ndim)
-    for _ in range(n):
+    for _ in range(min(n, array.shape[len(before)])):
         array = array[*before, 1:] - array[*before, :-1]
     return array
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from grouphead.formats.onnx import patterns
 from grouphead.formats.onnx.files import dtype_of
+from grouphead.formats.onnx.formulas import LARGEST_INTEGER
 from grouphead.formats.onnx.step import Step, Translation
 from grouphead.formats.onnx.values import (
     BOOL,
@@ -94,11 +95,16 @@ def _arithmetic(step: Step) -> Blob:
     _require_wide(step, a.dtype)
     if not is_integer(a) and (found := patterns.product(step)):
         return found
-    template = {"Sub": "{} - {}", "Mul": "{} * {}", "Div": "{} / {}"}[kind]
     if kind == "Div" and is_integer(a):
-        # The half keeps a quotient that is rounded down from falling below a whole number.
-        template = "trunc(({0} + sign({0}) * 0.5) / {1})"
-    return elementwise(step, template, a, b)
+        return _whole_quotient(step, a, b)
+    return elementwise(step, {"Sub": "{} - {}", "Mul": "{} * {}", "Div": "{} / {}"}[kind], a, b)
+
+
+def _whole_quotient(step: Step, a: Value, b: Value) -> Blob:
+    """Towards zero, however a device rounds. It is NaN if `a` is too large to be exact."""
+    near = "round(abs({0} / {1}))"
+    quotient = f"({near} - ({near} * abs({{1}}) > abs({{0}}))) * sign({{0}} * {{1}})"
+    return elementwise(step, f"where(abs({{0}}) < {LARGEST_INTEGER}, {quotient}, nan)", a, b)
 
 
 def _pow(step: Step) -> Blob:
@@ -111,13 +117,14 @@ def _pow(step: Step) -> Blob:
 
 def _mod(step: Step) -> Blob:
     a, b = step.value(0), step.value(1)
-    if step.op.integer("fmod", 0):
-        template = "where(isinf({1}), {0} + {0} * 0, {0} - trunc({0} / {1}) * {1})"
-    elif is_integer(a):
-        template = "{0} - floor(({0} + sign({1}) * 0.5) / {1}) * {1}"
-    else:
+    is_like_c = step.op.integer("fmod", 0)
+    if is_integer(a):
+        rest = "({0} - {2} * {1})"
+        template = rest if is_like_c else f"{rest} + {{1}} * ({rest} * {{1}} < 0)"
+        return elementwise(step, template, a, b, _whole_quotient(step, a, b))
+    if not is_like_c:
         raise step.op.error("on real numbers it needs fmod")
-    return elementwise(step, template, a, b)
+    return elementwise(step, "where(isinf({1}), {0} + {0} * 0, {0} - trunc({0} / {1}) * {1})", a, b)
 
 
 def _of_many(step: Step) -> Any:

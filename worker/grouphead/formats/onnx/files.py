@@ -1,6 +1,7 @@
 """Reads an .onnx file and its external data, as plain operators and arrays."""
 
 import ast
+import functools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from grouphead.spec.base import Origin
 OLDEST_OPSET = 7
 _STANDARD = ("", "ai.onnx")
 _LARGEST_FILE = 2**31
+_MOST_NODES = 1_000_000
 _Types = onnx.TensorProto
 
 
@@ -69,6 +71,8 @@ def load_model(path: Path, where: Location | None) -> Any:
             f'"{path}" uses operator set {opset_of(model)}; export it for 13 or later', where
         )
     try:
+        if model.functions and _count_inlined(model) > _MOST_NODES:
+            raise RuntimeError(f"they make over {_MOST_NODES:,} nodes")
         model = onnx.inliner.inline_local_functions(model) if model.functions else model
     except (RuntimeError, onnx.checker.ValidationError) as error:
         raise InputError(f'the functions of "{path}" cannot be read: {error}', where) from None
@@ -80,6 +84,24 @@ def load_model(path: Path, where: Location | None) -> Any:
 
 def opset_of(model: Any) -> int:
     return max((each.version for each in model.opset_import if each.domain in _STANDARD), default=0)
+
+
+def _count_inlined(model: Any) -> int:
+    bodies = {(each.domain, each.name, each.overload): each.node for each in model.functions}
+
+    @functools.cache
+    def called(key: tuple[str, str, str]) -> int:
+        return count(bodies.get(key, ()))
+
+    def count(nodes: Iterable[Any]) -> int:
+        return sum(
+            1
+            + called((x.domain, x.op_type, x.overload))
+            + sum(count(a.g.node) for a in x.attribute)
+            for x in nodes
+        )
+
+    return count(model.graph.node)
 
 
 def _has_changed(node: Any, model: Any) -> bool:

@@ -3,12 +3,14 @@
 import functools
 import math
 import operator
+import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
+from onnx import helper, numpy_helper, shape_inference
 
 from grouphead.formats.onnx import lengths
 from grouphead.formats.onnx.files import Node, array_of, dtype_of
@@ -25,10 +27,14 @@ from grouphead.formats.onnx.values import (
 )
 
 _MOST_VALUES = 2**22
-"""What would repeat a constant to more than this is left to the net."""
+"""What would grow a constant to more than this is left to the net."""
 
 _MOST_LENGTHS = 256
-_NEVER = ("Random", "Bernoulli", "Multinomial", "Dropout", "If", "Loop", "Scan", "Optional")
+_NEVER = re.compile(
+    r"Random|Bernoulli|Multinomial|Dropout|If|Loop|Scan|Optional|Sequence|ImageDecoder|\."
+    # The reference implementation of these loops in Python over each value.
+    r"|Conv|Pool|Unpool|Resize|Upsample|LRN|GridSample|RoiAlign|Col2Im|FT$|NonMax|RNN|GRU|LSTM"
+)
 _MOVES = {"Concat", "Expand", "Flatten", "Gather", "Reshape", "Slice", "Split", "Squeeze", "Tile"}
 _MOVES |= {"Transpose", "Unsqueeze"}
 
@@ -37,11 +43,11 @@ def fold(op: Node, inputs: Sequence[Value | None]) -> list[Any] | None:
     """The outputs, or None if it takes a layer to compute them."""
     if op.type == "Constant":
         return [_constant(op)]
-    if op.type.startswith(_NEVER) or "Sequence" in op.type or "." in op.type:
+    if _NEVER.search(op.type):
         return None
     given = [each for each in inputs if each is not None]
     if all(isinstance(each, np.ndarray) for each in given):
-        return None if _is_large(op, given) else _of_constants(op, inputs)
+        return _of_constants(op, inputs)
     if not all(isinstance(each, np.ndarray | Lengths) for each in given):
         return None
     if any(math.prod(each.shape) > _MOST_LENGTHS for each in given):
@@ -64,18 +70,26 @@ def _constant(op: Node) -> Array:
     return np.array(value, INT if "int" in key else FLOAT)
 
 
-def _is_large(op: Node, given: Sequence[Any]) -> bool:
-    match op.type:
-        case "ConstantOfShape":
-            return math.prod(given[0].tolist()) > _MOST_VALUES
-        case "Expand":
-            return math.prod(np.broadcast_shapes(given[0].shape, [*given[1]])) > _MOST_VALUES
-        case "Tile":
-            return bool(given[0].size * math.prod(given[1].tolist()) > _MOST_VALUES)
-        case "Range":
-            start, stop, step = (float(each.item()) for each in given)
-            return (stop - start) / step > _MOST_VALUES
-    return False
+def _stays_small(op: Node, feeds: Mapping[str, Array]) -> bool:
+    """Whether the node is sound, and gives no more than it is given or than is worth storing."""
+    types = {
+        name: helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+        for name, x in feeds.items()
+    }
+    known = {
+        name: numpy_helper.from_array(x) for name, x in feeds.items() if x.size <= _MOST_LENGTHS
+    }
+    try:
+        schema, opsets = (
+            onnx.defs.get_schema(op.type, op.opset),
+            [helper.make_opsetid("", op.opset)],
+        )
+        made = shape_inference.infer_node_outputs(schema, op.proto, types, known, None, opsets)
+    except (onnx.defs.SchemaError, onnx.checker.ValidationError, shape_inference.InferenceError):
+        return False
+    most = max([_MOST_VALUES, *(each.size for each in feeds.values())])
+    shapes = ([n.dim_value for n in each.tensor_type.shape.dim] for each in made.values())
+    return all(math.prod(shape) <= most for shape in shapes)
 
 
 def _of_constants(op: Node, inputs: Sequence[Any]) -> list[Array] | None:
@@ -85,11 +99,13 @@ def _of_constants(op: Node, inputs: Sequence[Any]) -> list[Array] | None:
     if op.type == "Cast":
         dtype_of(op.integer("to", 0))
     feeds = {name: each for name, each in zip(op.inputs, inputs, strict=True) if name}
+    if not _stays_small(op, feeds):
+        return None
     read, made = (
-        [onnx.helper.make_empty_tensor_value_info(name) for name in names if name]
+        [helper.make_empty_tensor_value_info(name) for name in names if name]
         for names in (feeds, op.outputs)
     )
-    graph = onnx.helper.make_graph([op.proto], "constants", read, made)
+    graph = helper.make_graph([op.proto], "constants", read, made)
     try:
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
             results = ReferenceEvaluator(graph, opsets={"": op.opset}).run(None, feeds)
@@ -116,8 +132,7 @@ def _moved(op: Node, inputs: Sequence[Any]) -> list[Any] | None:
     for each in map(numbers_of, inputs[:count]):
         places.append(np.arange(each.size).reshape(each.shape) + len(table))
         table += each.flat
-    given = [*places, *inputs[count:]]
-    results = None if _is_large(op, given) else _of_constants(op, given)
+    results = _of_constants(op, [*places, *inputs[count:]])
     numbers = np.array(table, object)
     return results and [of_numbers(numbers[each], inputs[0].dtype) for each in results]
 

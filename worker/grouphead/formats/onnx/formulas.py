@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from grouphead.formats.onnx import lengths
-from grouphead.formats.onnx.lengths import Length
+from grouphead.formats.onnx.lengths import Length, TooLargeError
 from grouphead.formats.onnx.values import Array, Blob, Lengths, Value, Weight, shortest
 
 _MOST_WRITTEN = 16
 """A constant of more values is stored with the weights."""
 
-_LARGEST_INTEGER = 2**24
+LARGEST_INTEGER = 2**24
 
 
 class Formula:
@@ -72,17 +72,13 @@ class Formula:
         return str(operand)
 
 
-class TooLargeError(ValueError):
-    """A constant is a whole number that no float32 is."""
-
-
 def require_exact(array: Array) -> None:
     if array.dtype.kind in "iu" and array.size:
         extreme = max(int(array.max()), int(array.min()), key=abs)
         if int(np.float32(extreme)) != extreme:
             raise TooLargeError(
                 f"it computes with {extreme:,}, but a net's whole numbers are exact only up to "
-                f"{_LARGEST_INTEGER:,}"
+                f"{LARGEST_INTEGER:,}"
             )
 
 

@@ -12,6 +12,8 @@ from grouphead.formats.onnx.shape_operators import padded, with_length
 from grouphead.formats.onnx.step import Step, Translation
 from grouphead.formats.onnx.values import FLOAT, Blob, Value, Weight, is_static
 
+_MOST_TAPS = 256
+
 
 @dataclass(frozen=True)
 class _Window:
@@ -178,6 +180,8 @@ def _pool(step: Step) -> Any:
 def _pool_by_taps(step: Step, windows: list[_Window], shape: Dims) -> Any:
     """Along one axis after another, with a strided slice for each tap."""
     y, is_max = step.value(), step.op.type == "MaxPool"
+    if any(each.taps > _MOST_TAPS for each in windows):
+        raise step.op.error(f"with these options, a kernel over {_MOST_TAPS} is not supported")
     for axis, (window, count) in enumerate(zip(windows, shape[2:], strict=True), 2):
         reach, zeros = (count - 1) * window.stride + 1, (0,) * len(shape)
         after = lengths.call("max", reach + window.span - 1 - window.before - window.length, 0)

@@ -20,6 +20,10 @@ _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
 _FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
 _REWRITTEN_BY = "pkg.onnxscript.rewriter.rule_name"
 _LARGEST_MERGED = 1024
+_HIGHEST_MASKING = -100
+_BUFFER = re.compile(r"(.*\.)?(running_mean|running_var|inv_freq)")
+"""The older exporter's files tell these from parameters only by their usual names."""
+
 _MADE_UP = re.compile(r".*(onnx::.*|\bval_\d+|_v_\d+|_output_\d+)|\d+")
 _OWN_TRANSFORM = re.compile(r"\d+:.*_transformed_*/constant:\d+")
 """The mean and scale that Grouphead's exports have inside, which would learn far too fast."""
@@ -31,8 +35,11 @@ def is_made_up(name: str) -> bool:
 
 
 def _is_mask(array: Array) -> bool:
-    """No weight is infinite, or near the lowest number that its type has."""
-    return not -np.finfo(array.dtype).max / 2 < array.min() <= array.max() < np.inf
+    """No weight is infinite, near its type's lowest, or only zeros and one very low number."""
+    low = array.min()
+    if low <= _HIGHEST_MASKING and ((array == low) | (array == 0)).all() and array.max() == 0:
+        return True
+    return not -np.finfo(array.dtype).max / 2 < low <= array.max() < np.inf
 
 
 class Initializers:
@@ -59,7 +66,7 @@ class Initializers:
     def _classified(self, name: str, array: Array) -> Weight | Array:
         if array.dtype.kind != "f" or not array.ndim or not array.size or _is_mask(array):
             return array
-        if _OWN_TRANSFORM.fullmatch(name):
+        if _OWN_TRANSFORM.fullmatch(name) or (not self._kinds and _BUFFER.fullmatch(name)):
             return array
         if not self._kinds:
             return self._tied(name, array) or Weight(name, array, is_doubtful=array.size == 1)

@@ -13,6 +13,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
+from functools import cached_property
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -32,6 +33,12 @@ _FUNCTIONS: Mapping[str, tuple[str, Callable[..., Any]]] = {
 """How each is written in a formula, and what it computes."""
 
 _REAL = ("/", "sqrt")
+_MOST_FACTORS, _LONGEST_SPELT = 2_000, 10_000
+_TOO_INVOLVED = "its arithmetic on lengths is too involved; export fixed shapes"
+
+
+class TooLargeError(ValueError):
+    """A number, or the way to it, is more than a net can hold."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +48,12 @@ class Variable:
     name: str
     operands: tuple[Number, ...] = ()
     rank: int = field(default_factory=itertools.count().__next__)
+
+    @cached_property
+    def is_real(self) -> bool:
+        if self.name in ("min", "max"):
+            return not all(map(is_whole, self.operands))
+        return self.name in _REAL and bool(self.operands)
 
 
 _Product = tuple[Variable, ...]
@@ -142,7 +155,7 @@ def divided(a: Number, b: Number) -> Any:
 
 def is_whole(number: Number) -> bool:
     return all(
-        factor.denominator == 1 and not any(map(_is_real, product))
+        factor.denominator == 1 and not any(each.is_real for each in product)
         for product, factor in _terms(number).items()
     )
 
@@ -226,13 +239,9 @@ def spelt(number: Number, lent: Callable[[Length], str | None]) -> str:
         below = f" / {factor.denominator}" * (factor.denominator != 1)
         parts.append(" * ".join([*map(variable, product), *times]) + below)
     text = " + ".join(parts).replace("+ -", "- ") or "0"
+    if len(text) > _LONGEST_SPELT:
+        raise TooLargeError(_TOO_INVOLVED)
     return f"({text})" if " " in text else text
-
-
-def _is_real(variable: Variable) -> bool:
-    if variable.name in ("min", "max"):
-        return not all(map(is_whole, variable.operands))
-    return variable.name in _REAL and bool(variable.operands)
 
 
 def _of(variable: Variable) -> Length:
@@ -261,6 +270,8 @@ def _sum(terms: Iterable[tuple[_Product, Fraction]]) -> Any:
     totals: dict[_Product, Fraction] = defaultdict(Fraction)
     for product, factor in terms:
         totals[product] += factor
+    if sum(map(len, totals)) > _MOST_FACTORS:
+        raise TooLargeError(_TOO_INVOLVED)
     if any(product and factor for product, factor in totals.items()):
         return Length(frozenset(term for term in totals.items() if term[1]))
     return int(totals[()]) if totals[()].denominator == 1 else totals[()]

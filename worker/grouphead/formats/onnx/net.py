@@ -42,6 +42,7 @@ class Net:
     stored: dict[object, Blob] = field(default_factory=dict)
     tables: Collection[str] = ()
     masks: list[Sequence[Any]] = field(default_factory=list)
+    _repeating: dict[tuple[Blob, int], bool] = field(default_factory=dict)
 
     def append(self, draft: Draft, tops: Iterable[Blob]) -> None:
         self.drafts.append(draft)
@@ -90,6 +91,11 @@ class Net:
         if not isinstance(value, Blob):
             array = value.array if isinstance(value, Weight) else value
             return bool((array == array.take([0], axis)).all())
+        if (value, axis) not in self._repeating:
+            self._repeating[value, axis] = self._is_made_to_repeat(value, axis)
+        return self._repeating[value, axis]
+
+    def _is_made_to_repeat(self, value: Blob, axis: int) -> bool:
         if value.source and value.order:
             return self.repeats(value.source, value.order[axis])
         if value.source:

@@ -10,6 +10,7 @@ import numpy as np
 
 from grouphead.formats.onnx import lengths, patterns
 from grouphead.formats.onnx.files import array_of
+from grouphead.formats.onnx.formulas import LARGEST_INTEGER
 from grouphead.formats.onnx.lengths import Dims, Length
 from grouphead.formats.onnx.samples import NotPerSampleError
 from grouphead.formats.onnx.step import Step, Translation
@@ -23,6 +24,7 @@ from grouphead.formats.onnx.values import (
     scalar,
 )
 from grouphead.formats.translation.drafts import Draft
+from grouphead.spec.net import MAX_LAYERS
 
 _FAR = 2**31 - 1
 """A bound of a slice that no axis reaches."""
@@ -151,6 +153,8 @@ def _split_to_sequence(step: Step) -> list[Any]:
         step.net.samples.require_none(length)
         if not is_static((length, *sizes)):
             raise step.op.error("the number of its parts depends on the shapes that are fed")
+        if length > sizes[0] * MAX_LAYERS:
+            raise step.op.error(f"it makes over {MAX_LAYERS:,} parts")
         sizes = [min(sizes[0], length - start) for start in range(0, length, sizes[0])]
     parts = _cut(step, x, axis, sizes)
     if step.has(1) or step.op.integer("keepdims", 1):
@@ -266,6 +270,8 @@ def _scatter_nd(step: Step) -> Any:
     *picks, depth = indices.shape
     count, rows, rest = math.prod(picks), math.prod(x.shape[:depth]), x.shape[depth:]
     step.net.samples.require_none(count, rows)
+    if isinstance(rows, int) and rows > LARGEST_INTEGER:
+        raise step.op.error(f"it indexes over {LARGEST_INTEGER:,} entries")
     if isinstance(indices, np.ndarray) and isinstance(rows, int):
         named = np.ravel_multi_index(indices.reshape(-1, depth).T, x.shape[:depth], "wrap")
         sources: Any = np.full(rows, -1)

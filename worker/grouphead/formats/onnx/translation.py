@@ -14,8 +14,8 @@ from grouphead.formats.onnx import (
 )
 from grouphead.formats.onnx.files import Node, UnsupportedTypeError, array_of, needed, nodes_of
 from grouphead.formats.onnx.folding import fold
-from grouphead.formats.onnx.formulas import TooLargeError
 from grouphead.formats.onnx.initializers import Initializers
+from grouphead.formats.onnx.lengths import TooLargeError
 from grouphead.formats.onnx.net import Net
 from grouphead.formats.onnx.step import Step, Translation
 from grouphead.formats.onnx.values import Blob, Weight
@@ -51,7 +51,7 @@ class Translator:
                 results = self._results(op, workspace)
             except InputError as error:
                 results = [Unavailable(error)] * len(op.outputs)
-            except MemoryError:
+            except (MemoryError, RecursionError):
                 results = [Unavailable(op.error("its result is too large"))] * len(op.outputs)
             except (UnsupportedTypeError, TooLargeError) as error:
                 results = [Unavailable(op.error(str(error)))] * len(op.outputs)
