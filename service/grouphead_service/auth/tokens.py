@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 from grouphead_service import limits
 from grouphead_service.errors import DeniedError, NotFoundError, StateError
-from grouphead_service.status import Role, TokenStatus
+from grouphead_service.status import JobStatus, Role, TokenStatus
 from grouphead_service.store.database import Store
-from grouphead_service.store.records import AttemptId, Job
+from grouphead_service.store.records import AttemptId, Job, Sweep
+from grouphead_service.sweep_status import SweepStatus
 
 
 @dataclass(frozen=True)
@@ -23,12 +24,13 @@ class Caller:
     attempt: AttemptId | None = None
     rank: int = 0
 
-    def owns(self, job: Job) -> bool:
-        return self.role is Role.ADMIN or self.name == job.owner
+    def owns(self, work: Job | JobStatus | Sweep | SweepStatus) -> bool:
+        return self.role is Role.ADMIN or self.name == work.owner
 
-    def require_ownership(self, job: Job, verb: str) -> None:
-        if not self.owns(job):
-            raise DeniedError(f"job {job.id} is {job.owner}'s; only they or an admin may {verb} it")
+    def require_ownership(self, work: Job | Sweep, verb: str) -> None:
+        if not self.owns(work):
+            name = f"{'job' if isinstance(work, Job) else 'sweep'} {work.id}"
+            raise DeniedError(f"{name} is {work.owner}'s; only they or an admin may {verb} it")
 
 
 class Tokens:

@@ -204,12 +204,17 @@ class UserActions:
         job, files = self.owned(caller, job_id, "delete"), self._files()
         if not job.state.has_ended:
             raise StateError(f"job {job.id} is {job.state}; first cancel it")
-        try:
+
+        def forget() -> None:
+            self._coordinator.sweeps.before_deleting(job)
             self._store.delete_job(job)
+
+        try:
+            forget()
         except BusyError:
             # The disk is so full that the files must go first.
             files.remove_outputs(job.id)
-            self._store.delete_job(job)
+            forget()
         await asyncio.to_thread(files.remove_outputs, job.id)
         self._coordinator.review_disk(job.owner)
         await self._store.sync()

@@ -57,7 +57,7 @@ class Coordinator:
         self.tokens = Tokens(store)
         self.jobs = JobTable(store, settings.sharing.half_life)
         self.sweeps = SweepTable(store, self.jobs)
-        self.halver = files and Halver(store, self.jobs, self.sweeps, files)
+        self.halver = files and Halver(store, self.jobs, self.sweeps, files, self.limits_of)
         self.limits = store.users()
         self.disk = DiskUse(store, self.jobs, files)
         self.attempts = Attempts(self.jobs)

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,9 +11,10 @@ from pathlib import Path
 from grouphead_service import transfer
 from grouphead_service.errors import BusyError, NotFoundError
 from grouphead_service.files.storage import JobFiles
-from grouphead_service.jobs import halving, lifecycle
+from grouphead_service.jobs import admission, halving, lifecycle
 from grouphead_service.jobs.sweeps import SweepTable
 from grouphead_service.jobs.table import JobTable
+from grouphead_service.status import UserLimits
 from grouphead_service.store.database import Store
 from grouphead_service.store.records import Job, Sweep
 
@@ -36,8 +37,15 @@ class Halver:
     All that it decides is in the trials' records, so after a restart it only has to look again.
     """
 
-    def __init__(self, store: Store, jobs: JobTable, sweeps: SweepTable, files: JobFiles) -> None:
-        self._jobs, self._sweeps, self._files = jobs, sweeps, files
+    def __init__(
+        self,
+        store: Store,
+        jobs: JobTable,
+        sweeps: SweepTable,
+        files: JobFiles,
+        limits_of: Callable[[str], UserLimits],
+    ) -> None:
+        self._jobs, self._sweeps, self._files, self._limits_of = jobs, sweeps, files, limits_of
         self._places: dict[str, _Place] = {}
         self._changed = {sweep.id: set(store.trials(sweep)) for sweep in store.unsettled_sweeps()}
         self._is_wanted = asyncio.Event()
@@ -72,6 +80,7 @@ class Halver:
             self._jobs.change(job)
         if successor := halving.successor(sweep, jobs):
             by = "its sweep, since the trials that beat it have failed"
+            successor = admission.with_allowed_priority(successor, self._limits_of(sweep.owner))
             self._jobs.change(lifecycle.resumed(halving.spared(successor), by))
 
     async def _read(self, sweep: Sweep, job: Job) -> None:

@@ -19,12 +19,13 @@ from grouphead_api.v1 import jobs_pb2, sweeps_pb2
 from grouphead_service import limits
 from grouphead_service.auth.tokens import Caller
 from grouphead_service.coordinator.actions import UserActions, brief
-from grouphead_service.errors import DeniedError, StateError, TakenError
+from grouphead_service.errors import StateError, TakenError
 from grouphead_service.jobs import admission, halving, lifecycle
 from grouphead_service.jobs.sweeps import outcome
-from grouphead_service.status import Role, State
+from grouphead_service.status import State
 from grouphead_service.store.records import Job, Submission, Sweep, Trial
 from grouphead_service.sweep_status import GOALS, Halving, SweepStatus, TrialStatus, standing
+from grouphead_service.tasks import give_way
 
 _PAGE_SWEEPS = 20
 _PARAMETER_CHARACTERS = 16_384
@@ -36,14 +37,17 @@ class SweepActions(UserActions):
     def sweep(self, caller: Caller, sweep_id: str) -> SweepStatus:
         return self._sweep_status(caller, self._coordinator.sweeps.find(sweep_id))
 
-    def sweep_page(
+    async def sweep_page(
         self, caller: Caller, owner: str, token: str, size: int = _PAGE_SWEEPS
     ) -> tuple[list[SweepStatus], str]:
         """Newest first and each with only its best trial, with the token of the next page."""
         if token and not (token.isascii() and token.isdecimal() and len(token) < 19):
             raise InputError("the page's token is not one of ours")
         found = self._store.sweeps(owner, int(token or 2**62), size + 1)
-        statuses = [self._sweep_status(caller, sweep, most=1) for _, sweep in found[:size]]
+        statuses = []
+        for _, sweep in found[:size]:
+            statuses.append(self._sweep_status(caller, sweep, most=1))
+            await give_way()
         return statuses, str(found[size - 1][0]) if len(found) > size else ""
 
     async def follow_sweep(
@@ -62,10 +66,11 @@ class SweepActions(UserActions):
     ) -> SweepStatus:
         self._files()
         sweep = await asyncio.to_thread(_admit, request, caller.name)
-        trials = [
-            await self._admit_trial(caller, sweep, number, each)
-            for number, each in enumerate(request.trials, 1)
-        ]
+        trials, size = list[tuple[Job, Submission]](), 0
+        for number, each in enumerate(request.trials, 1):
+            job, submission, its_size = await self._admit_trial(caller, sweep, number, each)
+            _check_bytes(size := size + its_size)
+            trials.append((job, submission))
         inputs = list({file: None for _, submission in trials for file in submission.inputs})
         await self._require_inputs(caller, inputs)
         used = await self._disk_used(caller.name, inputs)
@@ -100,8 +105,6 @@ class SweepActions(UserActions):
         jobs = self._coordinator.sweeps.trials(sweep)
         if not (state := outcome(sweep, jobs)[0]).has_ended:
             raise StateError(f"sweep {sweep.id} is {state}; first cancel it")
-        # Otherwise halving would resume a trial once those that succeeded were gone.
-        self._store.save_sweep(replace(sweep, is_cancelled=True))
         while left := self._store.trials(sweep):
             await self.delete(caller, left[-1])
         self._store.delete_sweep(sweep)
@@ -109,10 +112,7 @@ class SweepActions(UserActions):
         return sweep.id
 
     def _owned_sweep(self, caller: Caller, sweep_id: str, verb: str) -> Sweep:
-        if not _owns(caller, sweep := self._coordinator.sweeps.find(sweep_id)):
-            raise DeniedError(
-                f"sweep {sweep.id} is {sweep.owner}'s; only they or an admin may {verb} it"
-            )
+        caller.require_ownership(sweep := self._coordinator.sweeps.find(sweep_id), verb)
         return sweep
 
     def _sweep_status(self, caller: Caller, sweep: Sweep, most: int | None = None) -> SweepStatus:
@@ -123,7 +123,7 @@ class SweepActions(UserActions):
         trials = (
             TrialStatus(
                 brief(self._coordinator.status(job)),
-                json.loads(halving.trial_of(job).parameters) if _owns(caller, sweep) else {},
+                json.loads(halving.trial_of(job).parameters) if caller.owns(sweep) else {},
                 values[job.id],
             )
             for job in jobs[:most]
@@ -144,7 +144,8 @@ class SweepActions(UserActions):
 
     async def _admit_trial(
         self, caller: Caller, sweep: Sweep, number: int, trial: sweeps_pb2.TrialRequest
-    ) -> tuple[Job, Submission]:
+    ) -> tuple[Job, Submission, int]:
+        """With its bytes when spelt out, which for a copy are far more than were sent."""
         request: jobs_pb2.SubmitJobRequest = trial.job
         try:
             if request.key or request.HasField("local_folder"):
@@ -156,17 +157,17 @@ class SweepActions(UserActions):
             job, rest = await asyncio.to_thread(admission.admit, request, caller.name, restarts)
         except InputError as error:
             raise InputError(f"trial {number}: {error}") from None
-        return replace(job, trial=Trial(sweep.id, parameters)), rest
+        return replace(job, trial=Trial(sweep.id, parameters)), rest, request.ByteSize()
 
 
-def _owns(caller: Caller, sweep: Sweep) -> bool:
-    return caller.role is Role.ADMIN or caller.name == sweep.owner
+def _check_bytes(size: int) -> None:
+    limits.require_at_most(size, limits.SWEEP_BYTES, "the trials' bytes", "split the sweep")
 
 
 def _admit(request: sweeps_pb2.SubmitSweepRequest, owner: str) -> Sweep:
     limits.require_at_most(len(request.trials), MAX_TRIALS, "trials", "split the sweep")
     data = request.SerializeToString(deterministic=True)
-    limits.require_at_most(len(data), limits.SWEEP_BYTES, "the trials' bytes", "split the sweep")
+    _check_bytes(len(data))
     for what in ("name", "metric", "key"):
         length = len(getattr(request, what))
         limits.require_at_most(length, limits.NAME_CHARACTERS, f"the {what}'s length", "cut it")

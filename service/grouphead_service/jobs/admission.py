@@ -135,10 +135,14 @@ def within_limits(job: Job, allowed: UserLimits) -> Job:
             f"the job needs {needed} device(s), and {job.owner} may hold {most}; "
             "ask for fewer workers, or ask an admin for more"
         )
-    if allowed.max_priority is None or job.terms.priority <= allowed.max_priority:
-        return job
     if job.terms.priority and not job.state.has_ended:
         check_priority(job.terms.priority, job.owner, allowed.max_priority)
+    return with_allowed_priority(job, allowed)
+
+
+def with_allowed_priority(job: Job, allowed: UserLimits) -> Job:
+    if allowed.max_priority is None or job.terms.priority <= allowed.max_priority:
+        return job
     return replace(job, terms=replace(job.terms, priority=allowed.max_priority))
 
 

@@ -77,7 +77,12 @@ def spared(job: Job) -> Job:
 def successor(sweep: Sweep, jobs: Sequence[Job]) -> Job | None:
     """The stopped trial that is to go on after all, since those that beat it have failed."""
     states = {job.state for job in jobs}
-    if sweep.is_cancelled or states != {State.FAILED, State.CANCELLED}:
+    if sweep.is_cancelled or sweep.is_final or states != {State.FAILED, State.CANCELLED}:
+        return None
+    # One that used up its time has finished. And whoever cancels the last one wants no other.
+    rest = [job for job in jobs if not job.is_halved]
+    last = max(rest, key=lambda job: job.end_time or 0)
+    if last.state is not State.FAILED or not all(map(_has_dropped_out, rest)):
         return None
     costs = {
         job.id: (-(trial_of(job).halved_in or 0), cost)

@@ -88,7 +88,7 @@ def schedule(
         list
     )
     for line in lines:
-        if (kind := kind_for(line[0].demand, capacity)) and line[0].owner not in shares.barred:
+        if (kind := kind_for(line[0].demand, capacity)) and not shares.bars(line[0]):
             heapq.heappush(heads[line[0].owner, kind], (line[0].turn, 0, line))
     if not heads:
         return

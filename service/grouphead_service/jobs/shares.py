@@ -42,7 +42,7 @@ def _spent(running: Job, until: float, half_life: float) -> float:
 class Shares:
     """The users at one moment. `held` leaves out the devices of jobs that are `stopping`.
 
-    The jobs of those who are `barred` do not start.
+    Those who are `barred` have filled their disk, or may have.
     """
 
     now: float = 0.0
@@ -55,6 +55,10 @@ class Shares:
 
     def limits_of(self, owner: str) -> UserLimits:
         return self.limits.get(owner, _NO_LIMITS)
+
+    def bars(self, job: Job) -> bool:
+        """A job that was preempted or lost its host goes on, as it would have if left alone."""
+        return job.owner in self.barred and not job.is_under_way
 
     def score(self, account: Account, devices: float) -> float:
         """The lower goes first, of users who hold so many `devices`.

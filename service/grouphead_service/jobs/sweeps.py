@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from grouphead.errors import InputError, suggest
 from grouphead_service.errors import NotFoundError
@@ -42,6 +43,13 @@ class SweepTable:
     def trials(self, sweep: Sweep) -> list[Job]:
         """In the order in which they were queued, less any that were deleted."""
         return [self._jobs.live(each) or self._recall(each) for each in self._store.trials(sweep)]
+
+    def before_deleting(self, job: Job) -> None:
+        """With the trials that succeeded gone, halving would take up a sweep that had ended."""
+        if job.trial is None or (sweep := self.find(job.trial.sweep_id)).is_final:
+            return
+        if outcome(sweep, self.trials(sweep))[0].has_ended:
+            self._store.save_sweep(replace(sweep, is_final=True))
 
     def _recall(self, job_id: str) -> Job:
         """Decoding a thousand records at each look would hold up all other calls."""

@@ -23,15 +23,16 @@ Listener = Callable[[Job | None, Job], None]
 """It is given a job as it was, or None if it is new, and as it is."""
 
 _TURN = attrgetter("turn")
+_LINE = attrgetter("owner", "demand", "is_under_way")
 
 
 class JobQueue:
-    """A line of jobs for each owner and demand, in turn."""
+    """Lines of jobs in turn, in each of which no job can start unless the first can."""
 
     def __init__(self, jobs: Iterable[Job]) -> None:
-        self._lines: dict[tuple[str, Demand], list[Job]] = {}
+        self._lines: dict[tuple[str, Demand, bool], list[Job]] = {}
         for job in sorted(jobs, key=_TURN):
-            self._lines.setdefault((job.owner, job.demand), []).append(job)
+            self._lines.setdefault(_LINE(job), []).append(job)
 
     def __len__(self) -> int:
         return sum(map(len, self._lines.values()))
@@ -40,13 +41,13 @@ class JobQueue:
         return self._lines.values()
 
     def add(self, job: Job) -> None:
-        bisect.insort(self._lines.setdefault((job.owner, job.demand), []), job, key=_TURN)
+        bisect.insort(self._lines.setdefault(_LINE(job), []), job, key=_TURN)
 
     def remove(self, job: Job) -> None:
-        line = self._lines[job.owner, job.demand]
+        line = self._lines[_LINE(job)]
         del line[bisect.bisect_left(line, job.turn, key=_TURN)]
         if not line:
-            del self._lines[job.owner, job.demand]
+            del self._lines[_LINE(job)]
 
 
 class JobTable:

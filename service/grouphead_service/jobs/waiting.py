@@ -102,7 +102,7 @@ class QueueView:
                 f"it needs {needed} device(s), and {job.owner} may hold {limits.max_devices}; "
                 "ask an admin, or cancel it and ask for less"
             )
-        if job.owner in self._shares.barred and limits.max_disk is not None:
+        if self._shares.bars(job) and limits.max_disk is not None:
             return (
                 f"{job.owner}'s jobs have filled their {format_size(limits.max_disk)} of disk; "
                 "make room with `grouphead delete ID`"

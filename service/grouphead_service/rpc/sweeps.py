@@ -29,7 +29,8 @@ class SweepService(sweeps_pb2_grpc.SweepServiceServicer):
     async def ListSweeps(
         self, request: sweeps.ListSweepsRequest, context: object
     ) -> sweeps.ListSweepsResponse:
-        found, token = self._actions.sweep_page(CALLER.get(), request.owner, request.page_token)
+        page = request.owner, request.page_token
+        found, token = await self._actions.sweep_page(CALLER.get(), *page)
         messages = [each.to_message() for each in found]
         return sweeps.ListSweepsResponse(sweeps=messages, next_page_token=token)
 

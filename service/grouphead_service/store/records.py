@@ -145,7 +145,10 @@ class JobOptions:
 
 @dataclass(frozen=True)
 class Sweep:
-    """`fingerprint` tells a repeat of its request from another."""
+    """`fingerprint` tells a repeat of its request from another.
+
+    Once it `is_final`, halving resumes none of its trials.
+    """
 
     id: str
     name: str
@@ -157,6 +160,7 @@ class Sweep:
     fingerprint: str = ""
     submit_time: float = 0.0
     is_cancelled: bool = False
+    is_final: bool = False
 
 
 @dataclass(frozen=True)
@@ -212,6 +216,11 @@ class Job:
     @property
     def is_halved(self) -> bool:
         return self.state is State.CANCELLED and bool(self.trial and self.trial.halved_in)
+
+    @property
+    def is_under_way(self) -> bool:
+        """Whether an attempt has ended since it was submitted or resumed."""
+        return self.run_seconds > 0
 
     @property
     def attempt_id(self) -> AttemptId:

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 from starlette.responses import Response
@@ -13,7 +13,7 @@ from grouphead.spec.solver import goal_by_name
 from grouphead_service import comparison, transfer
 from grouphead_service.auth.tokens import Caller
 from grouphead_service.errors import NotFoundError
-from grouphead_service.status import JobStatus, Role, State
+from grouphead_service.status import JobStatus, State
 from grouphead_service.sweep_status import SweepStatus
 from grouphead_service.web import figures
 from grouphead_service.web.downloads import Tail, read_tail, send_file, shown_as
@@ -33,7 +33,7 @@ class JobPages:
         self,
         runs: Runs,
         summary: Callable[[], Mapping[str, Any]] | None = None,
-        sweeps: Callable[[Caller], Sequence[SweepStatus]] = lambda _: (),
+        sweeps: Callable[[Caller], Awaitable[Sequence[SweepStatus]]] | None = None,
     ) -> None:
         self._runs, self._summary, self._sweeps = runs, summary, sweeps
 
@@ -58,6 +58,7 @@ class JobPages:
             jobs, after = await self._runs.find(_search(query, state, visit.query("after")))
         except InputError as error:
             problem = str(error)
+        is_front = not (query or state or visit.query("after"))
         return await visit.page(
             "jobs.html",
             400 if problem else 200,
@@ -68,14 +69,14 @@ class JobPages:
             is_later=bool(visit.query("after")),
             problem=problem,
             summary=self._summary and self._summary(),
-            sweeps=() if query or state or visit.query("after") else self._sweeps(visit.caller),
+            sweeps=await self._sweeps(visit.caller) if is_front and self._sweeps else (),
         )
 
     async def _overview(self, visit: Visit) -> Response:
         job = await self._runs.status(visit.caller, visit.job_id)
         series = await self._runs.series(visit.caller, job.id)
         charts = await figures.job_figures(series, bool(visit.query("all")))
-        log = await self._log(visit, job, 0, _GLANCE_BYTES) if _owns(visit, job) else None
+        log = await self._log(visit, job, 0, _GLANCE_BYTES) if visit.caller.owns(job) else None
         return await _tab(visit, "overview", job, charts=charts, log=log)
 
     async def _logs(self, visit: Visit) -> Response:
@@ -134,7 +135,7 @@ class JobPages:
             (f"{job.name[:40]} {job.id[:4]}", await self._runs.series(caller, job.id))
             for job in jobs
         ]
-        own = [job.id for job in jobs if _owns(visit, job)]
+        own = [job.id for job in jobs if visit.caller.owns(job)]
         values = [await self._runs.settings(caller, each) for each in own]
         differing = await asyncio.to_thread(comparison.differing_settings, values)
         # A net of another shape differs in hundreds of keys, which would bury the solver's.
@@ -161,13 +162,10 @@ def _best_results(jobs: Sequence[JobStatus]) -> dict[str, float | None]:
     }
 
 
-def _owns(visit: Visit, job: JobStatus) -> bool:
-    """It decides only what a page offers. The actions check for themselves."""
-    return visit.caller.role is Role.ADMIN or visit.caller.name == job.owner
-
-
 async def _tab(visit: Visit, name: str, job: JobStatus, **values: Any) -> Response:
-    return await visit.page(f"job_{name}.html", job=job, tab=name, owns=_owns(visit, job), **values)
+    """`owns` decides only what a page offers. The actions check for themselves."""
+    owns = visit.caller.owns(job)
+    return await visit.page(f"job_{name}.html", job=job, tab=name, owns=owns, **values)
 
 
 def _search(query: str, state: str, after: str) -> Search:

@@ -12,7 +12,6 @@ from grouphead.runs.report.charts import HEIGHT, WIDTH, ChartAxis
 from grouphead_service.auth.tokens import Caller
 from grouphead_service.coordinator.coordinator import Coordinator
 from grouphead_service.coordinator.sweep_actions import SweepActions
-from grouphead_service.status import Role
 from grouphead_service.sweep_status import SweepStatus, TrialStatus
 from grouphead_service.web.visits import Page, Visit, go_to
 
@@ -49,12 +48,12 @@ class SweepPages:
             Page("/sweeps/{job}/delete", self._delete, "POST"),
         ]
 
-    def recent(self, caller: Caller) -> Sequence[SweepStatus]:
+    async def recent(self, caller: Caller) -> Sequence[SweepStatus]:
         """For the front page."""
-        return self._actions.sweep_page(caller, "", "", _RECENT)[0]
+        return (await self._actions.sweep_page(caller, "", "", _RECENT))[0]
 
     async def _list(self, visit: Visit) -> Response:
-        sweeps, after = self._actions.sweep_page(visit.caller, "", visit.query("after"))
+        sweeps, after = await self._actions.sweep_page(visit.caller, "", visit.query("after"))
         is_later = bool(visit.query("after"))
         return await visit.page("sweeps.html", sweeps=sweeps, after=after, is_later=is_later)
 
@@ -68,7 +67,7 @@ class SweepPages:
             trials=sweep.trials if visit.query("all") else sweep.trials[:_ROWS],
             compared="&".join(f"id={trial.job.id}" for trial in sweep.trials[:_COMPARED]),
             plots=plots(sweep.trials, keys),
-            owns=visit.caller.role is Role.ADMIN or visit.caller.name == sweep.owner,
+            owns=visit.caller.owns(sweep),
             width=WIDTH,
             height=HEIGHT,
         )

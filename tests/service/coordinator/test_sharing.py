@@ -157,6 +157,24 @@ def test_a_full_disk_holds_a_users_jobs_until_they_delete_one_and_loses_nothing(
     host.claim(second)
 
 
+def test_a_preempted_job_goes_on_though_its_own_files_fill_its_owners_disk(staging):
+    server = staging.start(sharing=Sharing(preempt=True))
+    server.client.set_user("ann", max_disk="1K")
+    host, long = Host(server, devices=["cpu"]), server.submit("ann", device="cpu")
+    host.claim(long)
+    host.train()
+    new = server.submit("ann", device="cpu")
+    host.upload("a.bin", bytes(2000))
+    urgent = server.submit("bob", 2)
+    server.reach(long, told("higher priority"))
+    checkpoint_and_stop(host, 1)
+    server.reach(new, lambda job: "filled their 1K of disk" in job.waiting.reason)
+    server.client.set_priority(new, 1)
+    assert server.client.status(long).waiting.place is not None
+    succeed(host, urgent)
+    host.claim(long, 2)
+
+
 def test_an_upload_that_would_pass_the_limit_of_disk_is_not_stored(server, tmp_path):
     server.client.set_user("ann", max_disk="1K")
     (tmp_path / "large.bin").write_bytes(bytes(2000))

@@ -8,6 +8,7 @@ from grouphead.errors import InputError
 from grouphead_service import DeniedError, NotFoundError, limits
 from grouphead_service.coordinator.halver import Halver
 from grouphead_service.store import database
+from tests.service.cluster import until
 from tests.service.staged_sweeps import (
     complete,
     evaluate,
@@ -20,6 +21,11 @@ from tests.service.staging import SECONDS, Host, refusal
 from tests.service.tiny_jobs import job_spec
 
 HALVING = {"factor": 3, "rounds": 2}
+
+
+def diverge(host):
+    host.finish(failure={"kind": "FAILURE_KIND_ERROR", "message": "the loss is NaN"})
+    host.exit()
 
 
 def test_halving_takes_up_what_it_missed_before_a_restart(server, monkeypatch):
@@ -53,14 +59,52 @@ def test_a_stopped_trial_is_resumed_when_the_one_that_beat_it_fails(server):
     evaluate(a, fast, (10, 0.7))
     evaluate(b, slow, (10, 0.5))
     stop_when_told(server, b, slow, 12)
-    a.finish(failure={"kind": "FAILURE_KIND_ERROR", "message": "the loss is NaN"})
-    a.exit()
+    diverge(a)
     for status in server.client.sweeps.watch(sweep, timeout=SECONDS):
         assert status.state == "running"
         if status.counts == {"failed": 1, "running": 1}:
             break
     resumed = server.client.status(slow)
     assert (resumed.attempt, resumed.progress.step) == (2, 12)
+
+
+def test_a_resumed_trial_keeps_to_a_limit_of_priority_that_came_while_it_was_stopped(server):
+    _, (fast, slow) = submit_sweep(server, sweep_request(1, 0.1, halving=HALVING))
+    a, b = (Host(server, name, ["cpu"]) for name in "ab")
+    evaluate(a, fast, (10, 0.7))
+    evaluate(b, slow, (10, 0.5))
+    stop_when_told(server, b, slow, 12)
+    server.client.set_user("ann", max_priority=-5)
+    diverge(a)
+    assert until(lambda: (job := server.client.status(slow)).attempt == 2 and job).priority == -5
+
+
+def test_deleting_the_winner_leaves_the_sweep_ended(server):
+    sweep, (good, bad, slow) = submit_sweep(server, sweep_request(0.1, 9, 0.01, halving=HALVING))
+    host = Host(server, devices=["cpu"])
+    complete(host, good, (10, 0.7), (30, 0.8), (90, 0.9))
+    evaluate(host, bad, (1, 0.1))
+    diverge(host)
+    evaluate(host, slow, (10, 0.5))
+    stop_when_told(server, host, slow, 12)
+    assert server.client.sweeps.wait(sweep, timeout=SECONDS).state == "succeeded"
+    server.client.delete(good)
+    assert server.client.sweeps.status(sweep).state.has_ended
+    assert server.client.sweeps.delete(sweep) == sweep
+
+
+def test_trials_that_are_copies_count_toward_a_sweeps_bytes_with_their_files(
+    server, tmp_path, monkeypatch
+):
+    files = [tmp_path / f"{number}.txt" for number in range(20)]
+    for file in files:
+        file.touch()
+    old = server.client_of("ann").submit(job_spec(), include=files, check=False)
+    request = sweep_request(1, 2, 3)
+    for trial in request.trials:
+        trial.job.copy_of = old.id
+    monkeypatch.setattr(limits, "SWEEP_BYTES", request.ByteSize() + 100)
+    assert "split the sweep" in refusal(submit_sweep, server, request)[1]
 
 
 def test_a_sweep_is_queued_whole_or_not_at_all(server, monkeypatch):

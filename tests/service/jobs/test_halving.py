@@ -14,6 +14,7 @@ from grouphead_service.store.records import (
     AttemptPhase,
     CheckpointRecord,
     Demand,
+    Intent,
     Job,
     Sweep,
     Trial,
@@ -114,6 +115,16 @@ def test_the_best_stopped_trial_goes_on_if_the_rest_fail():
     assert (halving.successor(SWEEP, failed).id, outcome(SWEEP, failed)[0]) == ("b", "running")
     assert halving.successor(replace(SWEEP, is_cancelled=True), failed) is None
     assert halving.successor(SWEEP, [*left, ended(jobs[2], "succeeded")]) is None
+
+
+def test_no_stopped_trial_goes_on_after_a_time_limit_or_after_its_owner_cancelled_the_last():
+    (slow,) = halving.halve(SWEEP, [trial("a", (10, 0.1)), trial("b", (10, 0.9))])
+    others = [ended(slow, "cancelled"), replace(trial("c", state="failed"), end_time=2)]
+    cancelled = trial("b", (10, 0.9), state="cancelled")
+    timed_out = replace(cancelled, attempt=Attempt(1, intent=Intent.TIME_LIMIT), end_time=1)
+    assert halving.successor(SWEEP, [*others, timed_out]) is None
+    assert halving.successor(SWEEP, [*others, replace(cancelled, end_time=3)]) is None
+    assert halving.successor(SWEEP, [*others, replace(cancelled, end_time=1)]).id == "a"
 
 
 def test_a_sweep_whose_trials_lack_the_metric_has_failed():
