@@ -327,6 +327,23 @@ def test_a_classifier_that_ends_in_a_softmax_has_its_loss_before_that(write, tmp
     assert loss == pytest.approx(-np.log(theirs(path, normal(4, 3))[:, 0]).mean(), 1e-5)
 
 
+def test_a_head_is_found_before_a_log_softmax(write):
+    graph = "(float[N, 3] x) => (float[N, 2] y) { s = MatMul(x, w) y = LogSoftmax(s) }"
+    model = read_onnx(write(graph, w=normal(3, 2)))
+    assert (model.task, model.head) == ("classify", "w")
+
+
+def test_a_convolutional_net_takes_any_size_unless_it_may_pool_adaptively(write):
+    graph = """(float[1, 2, 4, 4] x) => (float[1, 2, 1, 1] y) {{
+        n = BatchNormalization(x, one, zero, zero, one)  y = {} (n) }}"""
+    stored = {"one": np.ones(2, np.float32), "zero": np.zeros(2, np.float32)}
+    x = normal(3, 2, 5, 5)
+    got = ours(write(graph.format("GlobalMaxPool"), **stored), x)
+    assert_agrees({"y": got}, {"y": x.max((2, 3), keepdims=True)})
+    path = write(graph.format("MaxPool <kernel_shape = [4, 4], strides = [4, 4]>"), **stored)
+    assert "export it with dynamic axes" in refusal(ours, path, x)
+
+
 def test_a_model_that_sees_later_words_is_no_language_model(write):
     graph = """(int64[N, T] ids) => (float[N, T, 5] y) {{
         x = Gather(words, ids)  k = Transpose <perm = [0, 2, 1]> (x)  p = MatMul(x, k)

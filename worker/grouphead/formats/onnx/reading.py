@@ -41,7 +41,7 @@ _RESERVED = ("data", "scores", "label", "loss", "accuracy")
 
 _AFTER_HEAD = ("Reshape", "Split", "Pooling", "ReLU", "Dropout", "Softmax")
 _IMAGE_SIDE, _SEQUENCE_LENGTH, _LONGEST_TRIED = 224, 16, 1024
-_SIZE_BLIND = {"Convolution", "BatchNorm", "Pooling", "InnerProduct", "Eltwise", "Concat", "Scale"}
+_SIZE_BLIND = {"Convolution", "BatchNormalization", "InnerProduct", "Eltwise", "Concat", "Scale"}
 _SIZE_BLIND |= {"ReLU", "Clip", "Sigmoid", "Dropout", "Input", "Softmax", "PReLU", "GELU", "Swish"}
 
 
@@ -225,7 +225,7 @@ class _Reader:
             return None, None
         (x,), (y,), layer_of = self._inputs, outputs, self._net.layer_of
         head: Any = y
-        while layer_of[head].type in _AFTER_HEAD:
+        while _may_follow_head(layer_of[head]):
             if layer_of[head].bottoms[0].shape[:2] != head.shape[:2]:  # type: ignore[attr-defined]
                 break
             head = layer_of[head].bottoms[0]
@@ -240,6 +240,10 @@ class _Reader:
         if is_scored and is_integer(x) and attention.hides_later_keys(self._net, sizes):
             return "language", None
         return None, None
+
+
+def _may_follow_head(draft: Draft) -> bool:
+    return draft.type in _AFTER_HEAD or draft.options.get("formula") == "log_softmax(x0, 1)"
 
 
 def _live(drafts: Sequence[Draft], outputs: Sequence[Blob]) -> list[Draft]:
@@ -271,13 +275,16 @@ def _with_sharing(drafts: Sequence[Draft]) -> list[Draft]:
 def _is_size_blind(draft: Draft) -> bool:
     """Whether the layer means the same for an image of any size, or else refuses it."""
     bottoms: Any = draft.bottoms
+    tops: Any = draft.tops
     if draft.type == "Reshape":
         return math.prod(bottoms[0].shape[2:]) == 1 and not any(draft.options["shape"])
     if draft.type == "Expression":
         return not any(word in draft.options["formula"] for word in ("[", "full(", "_to(", "tile("))
     if draft.type == "Pooling":
         # An adaptive pooling is exported as an ordinary one.
-        return bool(draft.options["pool"] == "MAX" or draft.options.get("global_pooling"))
+        is_whole = math.prod(tops[0].shape[2:]) == 1
+        is_sliding = draft.options["pool"] == "MAX" and not is_whole
+        return bool(is_sliding or draft.options.get("global_pooling"))
     return draft.type in _SIZE_BLIND
 
 
