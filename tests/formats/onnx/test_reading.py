@@ -327,6 +327,20 @@ def test_a_classifier_that_ends_in_a_softmax_has_its_loss_before_that(write, tmp
     assert loss == pytest.approx(-np.log(theirs(path, normal(4, 3))[:, 0]).mean(), 1e-5)
 
 
+@pytest.mark.parametrize("counted", ["Identity(count)", "Range(zero, count, one)"])
+def test_a_fixed_batch_stays_fixed_where_its_size_is_computed_with(counted, write):
+    graph = f"""(float[4] x) => (float[4] y) {{
+        count = Size(x)  n = {counted}  real = Cast <to = 1> (n)  y = Add(x, real) }}"""
+    path = write(graph, zero=np.array(0), one=np.array(1))
+    assert_is_right(path, normal(4))
+    assert "cannot be shown to treat each sample by itself" in refusal(ours, path, normal(2))
+
+
+def test_a_free_batch_that_a_reshape_has_fixed_is_read_at_that_size(write):
+    graph = "(float[N, 2, 3] x) => (float[4, 6] y) { y = Reshape(x, shape) }"
+    assert_is_right(write(graph, shape=whole(4, 6)), normal(4, 2, 3))
+
+
 def test_a_head_is_found_before_a_log_softmax(write):
     graph = "(float[N, 3] x) => (float[N, 2] y) { s = MatMul(x, w) y = LogSoftmax(s) }"
     model = read_onnx(write(graph, w=normal(3, 2)))

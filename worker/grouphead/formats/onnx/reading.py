@@ -22,7 +22,7 @@ from grouphead.formats.onnx.files import (
     opset_of,
 )
 from grouphead.formats.onnx.initializers import Initializers
-from grouphead.formats.onnx.lengths import Length, Sizes
+from grouphead.formats.onnx.lengths import Length, Sizes, quotient
 from grouphead.formats.onnx.net import Net
 from grouphead.formats.onnx.samples import NotPerSampleError, Samples
 from grouphead.formats.onnx.step import Step
@@ -182,8 +182,11 @@ class _Reader:
         samples, equal = self._net.samples, self._net.equal
         firsts = {x.shape[0] for x in self._inputs if x.shape}
         known = dict.fromkeys(firsts, samples.exported or 1)
-        for pair in equal:
-            known |= {a: b for a, b in (pair, pair[::-1]) if isinstance(b, int) and b > 0}
+        axes = {n for x in self._inputs for n in x.shape if isinstance(n, Length)}
+        for (a, b), axis in itertools.product([*equal, *(pair[::-1] for pair in equal)], axes):
+            # An exporter may have written the example's length into a reshape.
+            if isinstance(b, int) and isinstance(times := quotient(a, axis), int):
+                known |= {axis: b // times} if 0 < times <= b else {}
         tops: Iterator[Any] = (top for draft in drafts for top in draft.tops)
         free = {length for top in tops for length in top.shape if isinstance(length, Length)}
         is_image = any(len(each.shape) == 4 for each in self._inputs)

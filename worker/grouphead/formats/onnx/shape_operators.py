@@ -328,6 +328,7 @@ def _constant_of_shape(step: Step) -> Blob:
 
 def _range(step: Step) -> Blob:
     start, stop, stride = (step.numbers(index)[0] for index in range(3))
+    step.net.samples.require_none(start, stop, stride)
     count = -lengths.floor(lengths.divided(start - stop, stride))
     template = "arange({0})" + " * {1}" * (stride != 1) + " + {2}" * (start != 0)
     return step.formula(template, count, stride, start, shape=(count,), dtype=step.value().dtype)

@@ -171,9 +171,10 @@ class Step(drafts.Step[Node, Any]):
         dtype = operands[0].dtype if dtype is None else dtype
         options: dict[str, Any] = {"formula": formula.text}
         samples = self.net.samples
-        if samples.are_mixed(formula.read, shape) | any(
-            samples.along(shape, axis) for axis in along
-        ):
+        numbers = tuple(n for x in operands if isinstance(x, Lengths) for n in x.numbers.flat)
+        reads_count = any(samples.along(numbers, at) for at in range(len(numbers)))
+        is_along = any(samples.along(shape, axis) for axis in along)
+        if reads_count or is_along or samples.are_mixed(formula.read, shape):
             options["across_samples"] = True
         run = samples.run_after(formula.read, shape)
         return self.add("Expression", formula.bottoms, shape, dtype, (), options, run=run)
