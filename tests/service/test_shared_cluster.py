@@ -100,3 +100,40 @@ def test_a_sweep_a_preemption_and_a_killed_coordinator_lose_nothing(cluster, tmp
         states = [row.find_element("css selector", ".state").text.lower() for row in rows]
         assert states == ["succeeded", "halved", "halved"]
         assert tab.errors() == []
+
+
+@pytest.mark.slow
+def test_a_trial_with_epochs_is_halved_while_it_is_preempted_and_then_resumes_exactly(
+    cluster, held, tmp_path
+):
+    def with_epochs(*flags):
+        return *flags, "--workers", 1, "--set", "solver.max_iter=null", "--set", "solver.epochs=9"
+
+    def has_evaluated(job):
+        return job.progress.step == 5 and job.progress.test
+
+    # An epoch is 4 steps, so the first round falls at the first evaluation.
+    held.write_layer(
+        at_step_3=UNTIL_STOPPED.replace("while", f"while os.path.exists('{held.hold}') and")
+    )
+    layer = held.folder / "probe_layer.py"
+    layer.write_text(layer.read_text().replace("self.step == 3", "self.step == 5"))
+    (tmp_path / "sweep.yaml").write_text(SWEEP.replace("1e-1, 1e-6, 2e-6", "1e-6, 1e-1"))
+    cluster.serve("--preempt", "--cpu-workers", 1)
+    sweep = cluster.run(*with_epochs("sweep", "sweep.yaml"), cwd=tmp_path).stdout.strip()
+    trials = cluster.client.sweeps.status(sweep).trials
+    poor, good = (each.job.id for each in sorted(trials, key=lambda each: each.job.name))
+    cluster.reach(poor, has_evaluated)
+    cluster.client.set_priority(good, 1)
+    halved = cluster.client.wait(poor, timeout=120)
+    held.release()
+
+    status = cluster.client.sweeps.wait(sweep, timeout=120)
+    assert (status.state, status.best.job.id) == ("succeeded", good)
+    assert (halved.halved, halved.attempt, halved.max_iter) == (True, 1, 36)
+    assert halved.checkpoint_step == halved.progress.step
+    assert halved.progress.test["loss"] == status.trials[1].value > status.best.value
+    cluster.client.resume(poor)
+    assert held.run(*with_epochs("--set", "solver.base_lr=1e-6")).returncode == 0
+    unbroken = load_file(held.out / "weights.safetensors")
+    np.testing.assert_equal(load(cluster.weights(poor)), unbroken)

@@ -21,7 +21,7 @@ def trial_of(job: Job) -> Trial:
 
 
 def score(sweep: Sweep, job: Job) -> float | None:
-    """A job that was queued again has lost its progress, but not its results in the rounds."""
+    """A job that was restarted may have lost its progress, but not its results in the rounds."""
     value, results = value_of(job.progress, sweep.metric), trial_of(job).results
     return results[-1] if value is None and results else value
 

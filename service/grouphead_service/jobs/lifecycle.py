@@ -88,6 +88,8 @@ def reported(job: Job, rank: int, progress: Progress | None, notices: Iterable[s
         return job
     job = _with_worker(job, rank, stage=WorkerStage.TRAINING, step=progress.step)
     if rank == 0:
+        # An attempt has no test results of its own until it has evaluated.
+        progress = progress if progress.test else replace(progress, test=job.progress.test)
         job = replace(job, progress=progress, max_iter=progress.max_iter or job.max_iter)
     if job.phase is AttemptPhase.JOINING and all(
         each.stage is not WorkerStage.BUILT for each in job.workers
@@ -216,7 +218,8 @@ def reprioritized(job: Job, priority: int, by: str) -> Job:
 
 
 def resumed(job: Job, by: str) -> Job:
-    afresh = replace(job, restarts_used=0, run_seconds=0.0, turn_time=None)
+    progress = Progress(job.progress.step)
+    afresh = replace(job, restarts_used=0, run_seconds=0.0, turn_time=None, progress=progress)
     return told(_requeued(afresh), f"resumed by {by}")
 
 
@@ -302,9 +305,12 @@ def _ended(job: Job) -> Job:
 
 
 def _requeued(job: Job) -> Job:
+    """If it lost no step, its test results stand, for it may be halved or cancelled as it waits."""
     step = job.progress.step if job.local_folder else job.checkpoint_step or 0
     attempt = Attempt(job.attempt.number, end_time=job.attempt.end_time)
-    return replace(job, state=State.QUEUED, attempt=attempt, progress=Progress(step), failure=None)
+    kept = job.progress if step == job.progress.step else Progress(step)
+    progress = Progress(step, test=kept.test, best=kept.best)
+    return replace(job, state=State.QUEUED, attempt=attempt, progress=progress, failure=None)
 
 
 def _is_settled(job: Job) -> bool:

@@ -73,12 +73,14 @@ def test_a_priority_preempts_across_a_restart_and_costs_no_restart(staging):
     server.stop()
     server.start(restarts=0, sharing=Sharing(preempt=True))
     host.attach()
-    assert host.progress(step=4)
+    assert host.progress(step=4, test=[{"name": "loss", "value": 2}])
     checkpoint_and_stop(host, 4)
     succeed(host, urgent)
     assert [file.path for file in host.claim(long, 2).checkpoints] == [
         "checkpoints/step-000004.safetensors"
     ]
+    host.train(step=5)
+    assert server.client.status(long).progress.test == {"loss": 2}
 
 
 def test_time_alone_brings_a_preemption_for_a_share(staging):

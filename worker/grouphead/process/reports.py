@@ -1,5 +1,7 @@
 """What a rank says of itself: its failure and its progress."""
 
+import errno
+import os
 import time
 import traceback
 from collections import deque
@@ -8,6 +10,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from grouphead.errors import GroupheadError, InputError
 from grouphead.host.shortage import describe_shortage
+from grouphead_api.connection import WORKER_SANDBOX_VARIABLE
 from grouphead_api.v1 import jobs_pb2
 
 if TYPE_CHECKING:
@@ -16,6 +19,11 @@ if TYPE_CHECKING:
 
 _MAX_CHARACTERS = 20_000
 _WINDOW_SECONDS = 10.0
+
+_SANDBOX_ADVICE = (
+    "the likely cause is the cluster's sandbox, in which a job can write to its working folder "
+    "(but not a home folder itself), the folder of snapshot_prefix, $TMPDIR and $XDG_CACHE_HOME"
+)
 
 
 def describe(error: BaseException) -> jobs_pb2.Failure:
@@ -34,6 +42,9 @@ def describe(error: BaseException) -> jobs_pb2.Failure:
     else:
         message = f"{type(error).__name__}: {error}"
         detail = "".join(traceback.format_exception(error))
+    # By its words, since a loader's or a C library's error comes with no number.
+    if WORKER_SANDBOX_VARIABLE in os.environ and os.strerror(errno.EROFS) in message + detail:
+        message = f"{message}; {_SANDBOX_ADVICE}"
     failure.message, failure.detail = presentable(message), presentable(detail)
     return failure
 

@@ -78,13 +78,13 @@ class Policy:
 
 
 class Mounts:
-    """Bubblewrap's arguments for one job, and the `descriptors` that they name.
+    """Bubblewrap's arguments for one job, and the descriptors that they name, by `writable` folder.
 
     A folder is opened first and judged afterwards, since a running job could swap it for a link.
     """
 
     def __init__(self, policy: Policy, stack: ExitStack) -> None:
-        self.descriptors: list[int] = []
+        self.writable: dict[Path, int] = {}
         self._policy, self._stack = policy, stack
         self._opened: dict[Path, int] = {}
         for folder in _SHARED_FOLDERS:
@@ -119,7 +119,7 @@ class Mounts:
         covers = [Path("/run")]
         for path, access in self._table().items():
             if access == "write":
-                self.descriptors.append(self._opened[path])
+                self.writable[path] = self._opened[path]
                 words += ["--bind-fd", self._opened[path], path]
             elif access == "read":
                 words += ["--ro-bind-try", path, path]

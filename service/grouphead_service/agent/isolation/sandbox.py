@@ -8,13 +8,14 @@ import asyncio
 import hashlib
 import os
 import pwd
+import re
 import shutil
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,7 @@ import psutil
 
 from grouphead.errors import InputError
 from grouphead.host.environment import SHARED_MEMORY, cache_folder, without_secrets
+from grouphead_api.connection import WORKER_SANDBOX_VARIABLE
 from grouphead_service.agent import fork_server
 from grouphead_service.agent.isolation import private_paths
 from grouphead_service.agent.isolation.mounts import Mounts, Policy, nearest_existing
@@ -31,6 +33,7 @@ from grouphead_service.tasks import in_background, wait_at_most
 _TEMPORARY = Path("/run/grouphead/tmp")
 _CACHE = Path("/run/grouphead/cache")
 _VARIABLES = {
+    WORKER_SANDBOX_VARIABLE: "1",
     "TMPDIR": str(_TEMPORARY),
     "XDG_CACHE_HOME": str(_CACHE),
     "GROUPHEAD_CACHE_DIR": str(_CACHE / "grouphead"),
@@ -42,6 +45,7 @@ _GPU_FILES = ("nvidia*", "infiniband", "gdrdrv", "dxg", "dri")
 # A service manager sends SIGTERM to every process, and the workers need time to checkpoint.
 _DEAF_TO_SIGTERM = ("/bin/sh", "-c", 'trap "" TERM; exec "$@"', "sh")
 _PROBE_SECONDS = 60.0
+_LOOK_SECONDS = 0.01
 _KEEPERS_SECONDS = 5.0
 _END_SECONDS = 30.0
 
@@ -109,12 +113,12 @@ class Sandboxes:
                 folder = Path(
                     stack.enter_context(tempfile.TemporaryDirectory(dir=self.work_folder))
                 )
-                command, descriptors = self._command(Request(folder, ()), stack, lambda _: None)
+                command, writable = self._command(Request(folder, ()), stack, lambda _: None)
                 result = subprocess.run(
-                    [*command, sys.executable, "-I", "-S", "-c", ""],
+                    [*command, "--", sys.executable, "-I", "-S", "-c", ""],
                     stdin=subprocess.DEVNULL,
                     capture_output=True,
-                    pass_fds=descriptors,
+                    pass_fds=[*writable.values()],
                     timeout=_PROBE_SECONDS,
                 )
         except (OSError, subprocess.TimeoutExpired) as error:
@@ -132,10 +136,11 @@ class Sandboxes:
         """On leaving, every process in it is gone."""
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         ours.setblocking(False)
-        with ours, theirs, tempfile.TemporaryFile(dir=request.folder) as errors:
+        go_on, blocking = socket.socketpair()
+        with ours, theirs, go_on, blocking, tempfile.TemporaryFile(dir=request.folder) as errors:
             with ExitStack() as stack:
                 notices: list[str] = []
-                command, descriptors = await asyncio.to_thread(
+                command, writable = await asyncio.to_thread(
                     self._command, request, stack, notices.append
                 )
                 for text in notices:
@@ -143,17 +148,20 @@ class Sandboxes:
                 process = await asyncio.create_subprocess_exec(
                     *_DEAF_TO_SIGTERM,
                     *command,
+                    *("--block-fd", str(blocking.fileno()), "--"),
                     *fork_server.sandboxed_command(theirs.fileno(), self.account),
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
                     stderr=errors,
                     # None of the job's own variables, since these programs have the agent's rights.
                     env=without_secrets(os.environ),
-                    pass_fds=[theirs.fileno(), *descriptors],
+                    pass_fds=[theirs.fileno(), blocking.fileno(), *writable.values()],
                     start_new_session=True,
                 )
             theirs.close()
             try:
+                await _require_mounted(process, writable)
+                go_on.send(b".")
                 if not await asyncio.get_running_loop().sock_recv(ours, 1):
                     await process.wait()
                     said = os.pread(errors.fileno(), 2000, 0).decode(errors="replace").strip()
@@ -165,7 +173,7 @@ class Sandboxes:
 
     def _command(
         self, request: Request, stack: ExitStack, notice: Callable[[str], None]
-    ) -> tuple[list[str], list[int]]:
+    ) -> tuple[list[str], Mapping[Path, int]]:
         own = {real: real for real in map(Path.resolve, request.own)}
         own[_TEMPORARY] = self._made(request.folder / "tmp")
         name = hashlib.sha256(request.owner.encode()).hexdigest()[:32]
@@ -191,7 +199,7 @@ class Sandboxes:
             for capability in ("SETUID", "SETGID") if self.account else ("DAC_OVERRIDE",):
                 command += ["--cap-add", f"CAP_{capability}"]
         command += mounts.arguments(own, _gpu_files() if request.has_gpus else ())
-        return [*command, "--"], mounts.descriptors
+        return command, mounts.writable
 
     def _caches(self) -> Path:
         """Each user has their own, since what is in a cache gets run."""
@@ -247,6 +255,29 @@ def _gpu_files() -> list[Path]:
     if not Path("/dev/nvidia-uvm").exists() and (program := shutil.which("nvidia-modprobe")):
         subprocess.run([program, "-u", "-c=0"], capture_output=True)
     return [path for pattern in _GPU_FILES for path in Path("/dev").glob(pattern)]
+
+
+async def _require_mounted(process: asyncio.subprocess.Process, folders: Iterable[Path]) -> None:
+    """Bubblewrap follows links on the way to a destination, and a running job can make one.
+
+    Its folder could then cover the service's code. So nothing runs until each is seen in place.
+    """
+    while _TEMPORARY not in await asyncio.to_thread(_mount_points, process.pid):
+        if process.returncode is not None:
+            return
+        await asyncio.sleep(_LOOK_SECONDS)
+    # The last look may have begun before bubblewrap changed its root.
+    for folder in {*folders} - await asyncio.to_thread(_mount_points, process.pid):
+        raise InputError(f'"{folder}" was moved or replaced while its sandbox was being made')
+
+
+def _mount_points(bubblewrap: int) -> set[Path]:
+    with suppress(psutil.Error, OSError, IndexError):
+        first = psutil.Process(bubblewrap).children()[0]
+        lines = Path(f"/proc/{first.pid}/mountinfo").read_bytes().split(b"\n")[:-1]
+        escaped = (os.fsdecode(line.split(b" ")[4]) for line in lines)
+        return {Path(re.sub(r"\\([0-7]{3})", lambda m: chr(int(m[1], 8)), x)) for x in escaped}
+    return set()
 
 
 async def _end_after(kill: asyncio.Event, process: asyncio.subprocess.Process) -> None:

@@ -59,6 +59,8 @@ def test_jobs_on_one_host_are_kept_apart(
         "No matching distribution found for gh-absent"
         in failure(environment("gh-absent")).failure.message
     )
+    tiny_beside.write_layer(at_step_3="open(grouphead.__file__, 'r+')")
+    assert "the likely cause is the cluster's sandbox" in failure().failure.message
     tiny_beside.write_layer(at_step_3=_GREEDY)
     greedy = failure("resources.host_memory=500M")
     assert "resources.host_memory is 500M" in greedy.failure.message

@@ -15,7 +15,7 @@ import pytest
 
 from grouphead.errors import InputError
 from grouphead_service.agent.isolation import private_paths, sandbox
-from grouphead_service.agent.isolation.mounts import Policy
+from grouphead_service.agent.isolation.mounts import Mounts, Policy
 from grouphead_service.agent.isolation.sandbox import Request, Sandboxes
 from grouphead_service.agent.process import ProcessSpec, run_process
 from grouphead_service.cli.commands import daemons
@@ -97,6 +97,24 @@ def test_no_job_can_name_what_others_run_as_its_own(lab, tmp_path, monkeypatch):
     could, notices = answer(lab, "writes('project/link/new.py')", **request)
     assert (could, len(notices)) == (False, 1)
     assert "change snapshot_prefix" in notices[0]
+
+
+def test_nothing_runs_if_a_folder_is_swapped_for_a_link_as_it_is_mounted(
+    lab, tmp_path, monkeypatch
+):
+    (working := tmp_path / "home/a b\\é/code").mkdir(parents=True)
+    assert answer(lab, f"writes({str(working / 'new')!r})", working_folder=str(working))[0]
+    arguments = Mounts.arguments
+
+    def then_swap(*given):
+        words = arguments(*given)
+        working.parent.rename(tmp_path / "home/moved")
+        working.parent.symlink_to("../project/lib")
+        return words
+
+    monkeypatch.setattr(Mounts, "arguments", then_swap)
+    with pytest.raises(InputError, match="was moved or replaced"):
+        answer(lab, "0", working_folder=str(working))
 
 
 def test_a_cache_is_its_users_alone_and_temporary_files_are_their_jobs(lab):
