@@ -153,7 +153,7 @@ def test_our_own_export_is_tuned_in_the_colour_order_that_it_learnt(order, tmp_p
     assert job.data.train.channel_order == order
 
 
-def test_our_own_export_gets_a_new_head_and_keeps_its_mean_and_scale(folder):
+def test_our_own_export_gets_a_new_head_and_keeps_its_mean_and_scale(folder, caplog):
     layers = [
         {"name": "scores", "type": "InnerProduct", "num_output": 3},
         {"name": "loss", "type": "SoftmaxWithLoss", "bottom": ["scores", "label"]},
@@ -172,6 +172,9 @@ def test_our_own_export_gets_a_new_head_and_keeps_its_mean_and_scale(folder):
     solver.step()
     changed = [new.shape for old, new in zip(before, values(), strict=True) if (old != new).any()]
     assert changed == [(7, 48), (7,)]
+    assert "normalised twice" not in caplog.text
+    grouphead.load_job(write_job(folder, "model.onnx", {"transform": train["transform"]}))
+    assert "normalised twice" in caplog.text
 
 
 def notices_for(folder, caplog, data, labels=(0, 1, 2, 3, 4), net=None):

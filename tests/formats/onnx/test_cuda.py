@@ -6,7 +6,7 @@ import pytest
 
 import grouphead
 from tests.backends.cuda.test_nvrtc import compile_and_check, recorded_launches
-from tests.formats.onnx.test_pytorch_models import own_cache, recorded, write_job  # noqa: F401
+from tests.formats.onnx.test_pytorch_models import recorded, write_job
 from tests.formats.onnx.test_reading import model_of, normal, whole
 
 _RARER = """(float[N, 4, 6, 6] x) => (float[N, 4, 12, 3] y) {

@@ -46,11 +46,6 @@ def write_job(folder, name, variant, **net):
     return folder / "job.yaml"
 
 
-@pytest.fixture(autouse=True)
-def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("GROUPHEAD_CACHE_DIR", str(tmp_path / "cache"))
-
-
 def assert_trains_as_pytorch_does(folder, name, variant, device):
     want, job = recorded(name), grouphead.load_job(write_job(folder, name, variant))
     (folder / "model.onnx").unlink()

@@ -1,6 +1,5 @@
 """Small models, written in ONNX's text form. Their right values are onnxruntime's."""
 
-import json
 import os
 import subprocess
 import sys
@@ -32,15 +31,6 @@ def model_of(graph, opset=17, **stored):
     model = onnx.parser.parse_model(f"{header} model {graph}")
     model.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in stored.items())
     return model
-
-
-@pytest.fixture
-def write(tmp_path):
-    def saved(graph, opset=17, **stored):
-        onnx.save(model_of(graph, opset, **stored), tmp_path / "model.onnx")
-        return tmp_path / "model.onnx"
-
-    return saved
 
 
 def theirs(path, *inputs):
@@ -308,23 +298,6 @@ def test_heads_that_are_unbound_from_one_projection_stay_packed(write):
     )
     assert [x.bottom for x in read_onnx(path).net.layers if x.type == "Attention"] == [("data",)]
     assert_is_right(path, normal(2, 3, 12))
-
-
-def test_a_classifier_that_ends_in_a_softmax_has_its_loss_before_that(write, tmp_path, monkeypatch):
-    monkeypatch.setenv("GROUPHEAD_CACHE_DIR", str(tmp_path))
-    path = write(
-        "(float[N, 3] x) => (float[N, 2] y) { s = MatMul(x, w) y = Softmax(s) }", w=normal(3, 2)
-    )
-    np.savez(tmp_path / "samples.npz", data=normal(4, 3), label=np.zeros(4))
-    job = {
-        "net": {"pretrained": str(path)},
-        "data": {"train": {"format": "npz", "path": str(tmp_path / "samples.npz")}},
-        "batch_size": 4,
-        "solver": {"base_lr": 0.1, "max_iter": 1},
-    }
-    (tmp_path / "job.yaml").write_text(json.dumps(job))
-    loss = grouphead.Solver(tmp_path / "job.yaml", device="reference").step(1)["loss"]
-    assert loss == pytest.approx(-np.log(theirs(path, normal(4, 3))[:, 0]).mean(), 1e-5)
 
 
 @pytest.mark.parametrize("counted", ["Identity(count)", "Range(zero, count, one)"])

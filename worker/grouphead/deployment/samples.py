@@ -82,8 +82,12 @@ class _Arrays(Samples):
                 f"the model's inputs: {', '.join(model.feeds)}"
             )
         self._label, self._arrays, self._preprocessors = label, {}, {}
+        # Two short sequences may have as many values as one of the length that the net declares.
+        has_any_length = model.net.made_from or any(x.type == "Embed" for x in model.net.layers)
         for name, feed in model.feeds.items():
-            values = _as_batch(np.asarray(arrays[name]), feed.sample)
+            values = np.asarray(arrays[name])
+            if not (has_any_length and 1 < values.ndim == len(feed.sample or ()) + 1 <= 3):
+                values = _as_batch(values, feed.sample)
             if values.dtype.kind not in "biuf" or not values.size or not values.ndim:
                 raise InputError(f'{label} must hold numbers for "{name}", a row for each sample')
             own, given = feed.sample or (), values.shape[1:]

@@ -48,22 +48,43 @@ def spell_out(job: Document, net: Document, search: SearchPath) -> Document:
     if model.has_positions:
         _require_its_size(model, data, origin)
     train = resolve_data(data, origin, search).train
-    classes = spec.classes
-    if classes is None and model.head and model.task != "language":
+    has_masks, classes = train is not None and train.format == "image_mask", spec.classes
+    # A last convolution may as well give a picture, so only masks tell that it gives classes.
+    scores_classes = model.task == "classify" or (has_masks and spec.layers is None)
+    if classes is None and model.head and scores_classes:
         classes = len(getattr(train, "classes", ()) or getattr(train, "mask_values", ())) or None
     if classes is not None:
         model = with_classes(model, classes, net.origin.locate("classes"))
     moved = moved_class(model.class_names, getattr(train, "classes", ()))
     if moved and not job.value.get("weights"):
         logging.getLogger("grouphead").warning(f"the model was trained on other classes: {moved}")
+    _note_surprises(model, data)
     if spec.layers is None:
-        has_masks = train is not None and train.format == "image_mask"
         layers = from_python(_loss_layers(model, has_masks, net), net.origin.at("pretrained"))
     else:
         layers = net.at("layers")
     model = with_layers(model, layers)
     job = job.with_item("net", net_document(with_settings(model.net, spec, net.origin)))
     return _with_weights(job, model.weights, net.origin.at("pretrained"))
+
+
+def _note_surprises(model: Pretrained, data: DataSpec) -> None:
+    warn = logging.getLogger("grouphead").warning
+    if model.fixed_scalars:
+        names = ", ".join(f'"{name}"' for name in model.fixed_scalars[:3])
+        warn(
+            f"the model's weights of a single value do not train ({names}"
+            f"{', ...' * bool(model.fixed_scalars[3:])}); if they should, give each a value for "
+            "every channel before you export it"
+        )
+    for source in (data.train, data.test_source) if model.normalizes else ():
+        given = source.transform if source else Transform()
+        if any(given.mean_value) or given.mean_file or given.scale != Transform().scale:
+            warn(
+                "the model has its run's mean and scale inside, so the data is normalised twice; "
+                "remove them from the transform"
+            )
+            break
 
 
 def _require_its_size(model: Pretrained, data: DataSpec, origin: Origin) -> None:
@@ -100,6 +121,19 @@ def _loss_layers(model: Pretrained, has_masks: bool, net: Document) -> list[dict
             "to train; add a loss under layers",
             "pretrained",
         )
+    last = makers[scores]
+    if last.type == "Sigmoid" or last.options.get("num_output") == 1:
+        raise net.error(
+            f"the model {'ends in a sigmoid' if last.type == 'Sigmoid' else 'gives a single score'}"
+            ", which a softmax loss does not suit; add a loss under layers, such as "
+            + (
+                f'SigmoidCrossEntropyLoss on the blob "{last.bottom[0]}"'
+                if last.type == "Sigmoid"
+                else "SigmoidCrossEntropyLoss or EuclideanLoss"
+            ),
+            "pretrained",
+        )
+    scores = "scores" if model.outputs == ("scores",) else scores
     common: dict[str, Any] = {"bottom": [scores, "label"]}
     common |= {"axis": 2} if model.task == "language" else {}
     common |= {"ignore_label": IGNORE_LABEL} if has_masks else {}

@@ -171,6 +171,8 @@ def with_classes(model: "Pretrained", classes: int, where: Location | None) -> "
 def with_layers(model: "Pretrained", layers: Document) -> "Pretrained":
     """The model with `layers` after its own, less those of its own that they do not need."""
     added = read_layers(layers, first_bottom=model.outputs[0])
+    if any(x.type == "SoftmaxWithLoss" and x.bottom[:1] == ("scores",) for x in added):
+        model = _without_softmax(model)
     own = {layer.name for layer in model.net.layers}
     made = {top for layer in (*model.net.layers, *added) for top in layer.top}
     for layer in added:
@@ -185,6 +187,23 @@ def with_layers(model: "Pretrained", layers: Document) -> "Pretrained":
         net=model.net.model_copy(update={"layers": (*needed, *added)}),
         weights={name: blobs for name, blobs in model.weights.items() if name in names},
     )
+
+
+def _without_softmax(model: "Pretrained") -> "Pretrained":
+    """The loss takes a softmax itself, so `scores` become what the model's own softmax read."""
+    last = next((x for x in model.net.layers if x.top == ("scores",)), None)
+    if last is None or last.type != "Softmax" or last.bottom == ("data",):
+        return model
+
+    def renamed(names: Sequence[str]) -> tuple[str, ...]:
+        return tuple("scores" if name == last.bottom[0] else name for name in names)
+
+    layers = tuple(
+        x.model_copy(update={"bottom": renamed(x.bottom), "top": renamed(x.top)})
+        for x in model.net.layers
+        if x is not last
+    )
+    return replace(model, net=model.net.model_copy(update={"layers": layers}))
 
 
 def _needed(own: Sequence[LayerSpec], added: Sequence[LayerSpec]) -> list[LayerSpec]:

@@ -23,7 +23,8 @@ class Pretrained:
     `tokenizer.json`, by their names. `other_heads` have a score for each class too, as in DeiT.
     A model that `has_positions` takes no image of another size than its Input, and no longer text.
 
-    A model that Grouphead exported has its mean and scale inside, and an `own_channel_order`.
+    A model that Grouphead exported has an `own_channel_order`, and `normalizes` its input if its
+    run had a mean or a scale. `fixed_scalars` may have been parameters, but do not train.
     """
 
     net: NetSpec
@@ -37,3 +38,5 @@ class Pretrained:
     other_heads: tuple[str, ...] = ()
     has_positions: bool = False
     own_channel_order: str | None = None
+    normalizes: bool = False
+    fixed_scalars: tuple[str, ...] = ()

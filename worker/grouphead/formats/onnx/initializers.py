@@ -43,7 +43,7 @@ def _is_mask(array: Array) -> bool:
 
 
 class Initializers:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, nodes: Sequence[Node]) -> None:
         graph, self._is_from_pytorch = model.graph, model.producer_name == "pytorch"
         signature = notes_of(graph).get(_SIGNATURE, "").partition("# outputs")[0]
         listed = re.findall(r"^(\w+): (\w+) target='(.*?)'", signature, re.MULTILINE)
@@ -55,6 +55,9 @@ class Initializers:
             if _FOLDED_FROM in (notes := notes_of(each))
         }
         self.tables = {x.input[0] for x in graph.node if x.op_type == "Gather" and x.input}
+        self._readers = {
+            name: node for node in nodes[::-1] if node.type != "Identity" for name in node.inputs
+        }
         self._stored: dict[str, Weight | Array] = {}
         self._copies: dict[tuple[Any, ...], Weight] = {}
         self._taken = {each.name for each in graph.initializer}
@@ -62,6 +65,22 @@ class Initializers:
     def add(self, name: str, array: Array) -> Weight | Array:
         self._stored[name] = value = self._classified(name, array)
         return value
+
+    def normalize(self) -> bool:
+        return any(map(_OWN_TRANSFORM.fullmatch, self._stored))
+
+    def scalars(self) -> list[str]:
+        """Those of one value that the model reads, and that were parameters or may have been."""
+        return [
+            name
+            for name, each in self._stored.items()
+            if name in self._readers and each.dtype.kind == "f" and math.prod(each.shape) == 1
+            if (
+                self._made_of(name)
+                if self._kinds
+                else self._is_from_pytorch and not is_made_up(name)
+            )
+        ]
 
     def _classified(self, name: str, array: Array) -> Weight | Array:
         if array.dtype.kind != "f" or not array.ndim or not array.size or _is_mask(array):
@@ -72,7 +91,7 @@ class Initializers:
             return self._tied(name, array) or Weight(name, array, is_doubtful=array.size == 1)
         if parameters := self._made_of(name):
             own = parameters[0] if len(parameters) == 1 else name
-            if own != name and (tied := self._tied(name, array)):
+            if own != name and (tied := self._as_view_of(own, array) or self._tied(name, array)):
                 return tied
             return Weight(self._unused(own) if own != name else name, array, False, array.size == 1)
         is_known = name in self._kinds or name in self._sources
@@ -80,6 +99,20 @@ class Initializers:
 
     def _made_of(self, name: str) -> list[str]:
         return [x for x in self._sources.get(name, [name]) if self._kinds.get(x) == "PARAMETER"]
+
+    def _as_view_of(self, name: str, array: Array) -> Weight | None:
+        """A parameter may be stored both as it is and transposed, as in a tied autoencoder."""
+        if isinstance(whole := self._stored.get(name), Weight) and array.ndim == 2:
+            is_turned = np.array_equal(whole.stored, array.T) and np.ptp(array)
+            return replace(whole, is_transposed=True) if is_turned else None
+        return None
+
+    def _is_called_again(self, identity: Node) -> bool:
+        """The older exporter calls a module `name_1` when it runs for the second time."""
+        first, later = (self._readers.get(x) for x in (identity.inputs[0], identity.outputs[0]))
+        if not (first and later and first.module and is_made_up(identity.outputs[0])):
+            return False
+        return re.sub(r"_\d+(?=\.|$)", "", later.module) == first.module != later.module
 
     def _tied(self, name: str, array: Array) -> Weight | None:
         """A language model's head may be its embedding, which the exporter stored transposed."""
@@ -97,7 +130,7 @@ class Initializers:
         if self._stored.get(node.inputs[index]) is not value:
             return value
         if node.type == "Identity" and isinstance(value, Weight):
-            is_copy = self._is_from_pytorch and not self._kinds
+            is_copy = self._is_from_pytorch and not self._kinds and not self._is_called_again(node)
             return (
                 Weight(node.outputs[0], value.array, False, value.is_doubtful) if is_copy else value
             )

@@ -8,6 +8,7 @@ import numpy as np
 
 from grouphead.formats.onnx import attention, patterns
 from grouphead.formats.onnx.element_operators import elementwise
+from grouphead.formats.onnx.files import Node
 from grouphead.formats.onnx.image_operators import global_pool
 from grouphead.formats.onnx.initializers import is_made_up
 from grouphead.formats.onnx.step import Step, Translation
@@ -201,11 +202,17 @@ def _scaled_by_channel(step: Step, y: Value) -> Any:
     return step.layer("Scale", y, weights=[scale, bias], bias_term=True)
 
 
+def is_training_norm(op: Node) -> bool:
+    return op.type == "BatchNormalization" and any(
+        [op.arguments.get("training_mode"), *op.outputs[1:]]
+    )
+
+
 def _batch_normalization(step: Step) -> Any:
-    """As in PyTorch, the phase decides which statistics it takes, and not the exported mode."""
+    """The phase decides which statistics it takes, unless it was held back while others trained."""
     x, scale, bias = step.value(), step.weight(1), step.weight(2)
     stored, eps = [step.weight(index) for index in (3, 4)], step.op.real("epsilon", 1e-5)
-    is_training = step.op.integer("training_mode", 0) or any(step.op.outputs[1:])
+    is_training = is_training_norm(step.op)
     # One that keeps no statistics is exported with stand-ins for them, or with the batch's own.
     if any(each is None for each in stored) or (is_training and is_made_up(step.op.inputs[3])):
         if is_training:
@@ -221,6 +228,7 @@ def _batch_normalization(step: Step) -> Any:
     step.require_equal(x.shape[1], len(moments[0]), "its input's channels and its mean's")
     momentum = shortest(round(1 - step.op.real("momentum", 0.9), 6))
     options = {"eps": eps, "momentum": momentum}
+    options |= {"use_global_stats": True} if step.net.was_training and not is_training else {}
     is_stored = scale is not None and bias is not None
     neutral = [np.ones_like(moments[0]), np.zeros_like(moments[0])]
     weights = [scale, bias] if is_stored and not _are_made_up(scale, bias) else neutral

@@ -29,10 +29,11 @@ class Net:
 
     `makers` has the node that gave each blob, and which of its outputs that was. `stored` has the
     blobs that give weights and constants, `tables` the names of embeddings, and `masks` the terms
-    that each attention adds to its scores.
+    that each attention adds to its scores. It `was_training` if any BatchNorm was exported so.
     """
 
     samples: Samples
+    was_training: bool = False
     drafts: list[Draft] = field(default_factory=list)
     layer_of: dict[Blob, Draft] = field(default_factory=dict)
     weights_of: dict[Blob, Sequence[Weight | Array]] = field(default_factory=dict)

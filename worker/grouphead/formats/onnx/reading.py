@@ -21,13 +21,14 @@ from grouphead.formats.onnx.files import (
     notes_of,
     opset_of,
 )
-from grouphead.formats.onnx.initializers import Initializers
+from grouphead.formats.onnx.initializers import Initializers, is_made_up
 from grouphead.formats.onnx.lengths import Length, Sizes, quotient
+from grouphead.formats.onnx.matrix_operators import is_training_norm
 from grouphead.formats.onnx.net import Net
 from grouphead.formats.onnx.samples import NotPerSampleError, Samples
 from grouphead.formats.onnx.step import Step
 from grouphead.formats.onnx.translation import Translator, Workspace
-from grouphead.formats.onnx.values import Blob, is_integer
+from grouphead.formats.onnx.values import Blob, Weight, is_integer
 from grouphead.formats.pretrained_model import Pretrained
 from grouphead.formats.translation.drafts import Computed, Draft, Unavailable, finish
 from grouphead.formats.translation.operator import one_line_each
@@ -70,7 +71,11 @@ class _Reader:
                 else x
                 for x in self._inputs
             ]
-        self._net = Net(samples)
+        self._nodes = nodes_of(model.graph.node, opset_of(model), origin)
+        self._initializers = Initializers(model, self._nodes)
+        # A BatchNorm that keeps no statistics is in training mode in any export.
+        norms = (x for x in self._nodes if is_training_norm(x) and x.inputs[3:])
+        self._net = Net(samples, was_training=any(not is_made_up(x.inputs[3]) for x in norms))
         if self._inputs:
             self._net.append(Draft("data", "Input", (), self._inputs, {}, origin), self._inputs)
 
@@ -93,6 +98,9 @@ class _Reader:
         settings = {"name": Path(str(self._origin.file)).stem, "layers": layers}
         net = validate(NetSpec, settings | {"origin": self._origin}, self._origin)
         task, head = self._task(outputs, sizes)
+        trained = {
+            x.name for each in self._net.weights_of.values() for x in each if isinstance(x, Weight)
+        }
         places = [at for at, draft in enumerate(drafts) if head in draft.tops]
         return Pretrained(
             net,
@@ -103,6 +111,8 @@ class _Reader:
             _class_names(self._model, [y.shape[1] for y in outputs if len(y.shape) > 1]),
             files=_tokenizer(Path(str(self._origin.file))) if task == "language" else {},
             own_channel_order=_own_channel_order(self._model),
+            normalizes=self._initializers.normalize(),
+            fixed_scalars=tuple(x for x in self._initializers.scalars() if x not in trained),
         )
 
     def _error(self, message: str) -> InputError:
@@ -131,7 +141,7 @@ class _Reader:
         return inputs
 
     def _outputs(self) -> list[Blob]:
-        graph, initializers = self._model.graph, Initializers(self._model)
+        graph, initializers = self._model.graph, self._initializers
         workspace: Workspace = {each.name: each for each in self._inputs}
         for tensor in graph.initializer:
             try:
@@ -140,9 +150,8 @@ class _Reader:
                 fault = self._error(f'the initializer "{tensor.name}" cannot be read: {error}')
                 workspace[tensor.name] = Unavailable(fault)
         names, opset = [each.name for each in graph.output], opset_of(self._model)
-        nodes = nodes_of(graph.node, opset, self._origin)
         translator = Translator(self._net, initializers)
-        translator.run(needed(nodes, names), workspace)
+        translator.run(needed(self._nodes, names), workspace)
         if translator.unsupported:
             raise self._error(
                 "these operators are not supported; export the model without them, and do their "
@@ -219,7 +228,7 @@ class _Reader:
     def _task(
         self, outputs: Sequence[Blob], sizes: Sizes
     ) -> tuple[Literal["classify", "language"] | None, Blob | None]:
-        """Also the top of a classifier's head. Its scores may come with their softmax."""
+        """Also the top of the layer that scores the classes. They may come with their softmax."""
         makers = [self._net.layer_of[y] for y in outputs]
         if sorted(each.type for each in makers) == ["Softmax", "Split"]:
             is_one = makers[0].bottoms[0] is makers[1].bottoms[0]
@@ -238,6 +247,9 @@ class _Reader:
             ends_in_relu = layer_of[y].type == "ReLU"
             if (last.type == "InnerProduct" or is_pooled) and not ends_in_relu:
                 return "classify", head
+        if len(y.shape) == len(x.shape) > 3 and last.type == "Convolution":
+            is_plain = last.options["group"] == 1 and layer_of[y].type != "ReLU"
+            return None, head if is_plain else None
         tables = [each.options["input_dim"] for each in layer_of.values() if each.type == "Embed"]
         is_scored = len(y.shape) == 3 and y.shape[2] in tables and last.type == "InnerProduct"
         if is_scored and is_integer(x) and attention.hides_later_keys(self._net, sizes):

@@ -150,7 +150,8 @@ class Step(drafts.Step[Node, Any]):
             if name not in self.net.tables or name.startswith(op.module):
                 return re.sub(r"[._/](weight|bias)(_bias)?(#\d+)?$", "", name)
         if op.module:
-            return op.module if weights and layer_type != "Parameter" else f"{op.module}/{op.type}"
+            is_own = layer_type == "BatchNormalization" or (weights and layer_type != "Parameter")
+            return op.module if is_own else f"{op.module}/{op.type}"
         return op.name.strip("/") or op.outputs[0]
 
     def formula(
