@@ -1268,6 +1268,9 @@ class Device(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     JOB_ID_FIELD_NUMBER: _builtins.int
     OWNER_FIELD_NUMBER: _builtins.int
+    PERCENT_FIELD_NUMBER: _builtins.int
+    MEMORY_USED_FIELD_NUMBER: _builtins.int
+    MEMORY_TOTAL_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """"cpu" or "cuda:N"."""
     description: _builtins.str
@@ -1277,6 +1280,11 @@ class Device(_message.Message):
     job_id: _builtins.str
     """The job that holds it, and its owner."""
     owner: _builtins.str
+    percent: _builtins.int
+    """Its use from 0 to 100, as its agent last measured it: of a whole GPU, or of a CPU worker."""
+    memory_used: _builtins.int
+    """In bytes. A total of 0 means that it is not known."""
+    memory_total: _builtins.int
     def __init__(
         self,
         *,
@@ -1286,12 +1294,17 @@ class Device(_message.Message):
         reason: _builtins.str = ...,
         job_id: _builtins.str = ...,
         owner: _builtins.str = ...,
+        percent: _builtins.int | None = ...,
+        memory_used: _builtins.int = ...,
+        memory_total: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_percent", b"_percent", "percent", b"percent"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "job_id", b"job_id", "name", b"name", "owner", b"owner", "reason", b"reason", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_percent", b"_percent", "description", b"description", "job_id", b"job_id", "memory_total", b"memory_total", "memory_used", b"memory_used", "name", b"name", "owner", b"owner", "percent", b"percent", "reason", b"reason", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__percent: _TypeAlias = _typing.Literal["percent"]  # noqa: Y015
+    _WhichOneofArgType__percent: _TypeAlias = _typing.Literal["_percent", b"_percent"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__percent) -> _WhichOneofReturnType__percent | None: ...
 
 Global___Device: _TypeAlias = Device  # noqa: Y015
 

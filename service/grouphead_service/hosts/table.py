@@ -58,6 +58,10 @@ class KnownHost:
         devices = enumerate(self.host.devices)
         self.slots = [DeviceSlot(self.host.name, index, device.name) for index, device in devices]
 
+    def use_of(self, slot: DeviceSlot) -> DeviceUse:
+        """Nothing is known while its agent is away."""
+        return (self.stream is not None and self.use.get(slot.index)) or DeviceUse()
+
 
 class HostTable:
     """`orders` wakes the stream of the host that it is given. `reschedule` asks for a pass."""

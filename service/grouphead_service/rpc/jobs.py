@@ -142,9 +142,12 @@ class JobService(jobs_pb2_grpc.JobServiceServicer):
     async def ListHosts(
         self, request: jobs.ListHostsRequest, context: object
     ) -> jobs.ListHostsResponse:
-        hosts = {each.host.name: jobs.Host(name=each.host.name) for each in self._coordinator.hosts}
-        for device in self._coordinator.devices():
-            hosts[device.host].devices.append(device.to_message())
+        members = {each.host.name: each for each in self._coordinator.hosts}
+        hosts = {name: jobs.Host(name=name) for name in members}
+        for slot, status in self._coordinator.hosts.survey():
+            device = jobs.Device(**vars(members[slot.host].use_of(slot)))
+            device.MergeFrom(status.to_message())
+            hosts[slot.host].devices.append(device)
         return jobs.ListHostsResponse(hosts=[hosts[name] for name in sorted(hosts)])
 
     async def ListUsers(

@@ -123,9 +123,8 @@ class ClusterPages:
         members = {member.host.name: member for member in self._coordinator.hosts}
         rows = defaultdict[str, list[_DeviceRow]](list)
         for slot, status in self._coordinator.hosts.survey():
-            member = members[slot.host]
-            use = member.use.get(slot.index) if member.stream is not None else None
-            rows[slot.host].append((status, names.get(status.job_id or "", ""), use or DeviceUse()))
+            use = members[slot.host].use_of(slot)
+            rows[slot.host].append((status, names.get(status.job_id or "", ""), use))
         cards = []
         for name, member in sorted(members.items()):
             card = _host_card(name, member.stream is not None, tuple(rows[name]))

@@ -6,9 +6,11 @@ from contextlib import closing
 
 import pytest
 
+from grouphead_api.connection import bearer
+from grouphead_api.v1.jobs_pb2 import ListHostsRequest
 from grouphead_service.status import UserLimits
 from tests.service.cluster import until
-from tests.service.staging import Host
+from tests.service.staging import SECONDS, Host
 from tests.service.tiny_jobs import job_spec
 
 MARKUP = "\"'><img/src=x></pre>{{7*7}}&amp;"
@@ -50,6 +52,9 @@ def test_a_job_is_followed_from_the_queue_to_its_failure(server, visit):
     host.state.use.add(slot=0, percent=63, memory_used=3 << 29, memory_total=16 << 30)
     host.report()
     until(lambda: "cpu job ann 63% 1.5 GiB of 16.0 GiB cpu free" in ann.get("/hosts").text)
+    hosts = server.jobs.ListHosts(ListHostsRequest(), SECONDS, bearer(server.tokens["bob"])).hosts
+    use = [(each.percent, each.memory_used, each.job_id) for each in hosts[0].devices]
+    assert use == [(63, 3 << 29, job), (0, 0, "")]
     assert "Running 1 Queued 0 CPU workers in use 1 of 2 Hosts 1" in ann.get("/").text
     page = ann.get(f"/jobs/{job}")
     assert "Step 2 of 4 Train loss 0.25 Test accuracy 0.75" in page.text

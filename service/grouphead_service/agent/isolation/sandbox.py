@@ -15,6 +15,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -262,9 +263,12 @@ async def _require_mounted(process: asyncio.subprocess.Process, folders: Iterabl
 
     Its folder could then cover the service's code. So nothing runs until each is seen in place.
     """
+    end = time.monotonic() + _PROBE_SECONDS
     while _TEMPORARY not in await asyncio.to_thread(_mount_points, process.pid):
         if process.returncode is not None:
             return
+        if time.monotonic() > end:
+            raise InputError("its sandbox's mounts did not show in /proc; a file system may hang")
         await asyncio.sleep(_LOOK_SECONDS)
     # The last look may have begun before bubblewrap changed its root.
     for folder in {*folders} - await asyncio.to_thread(_mount_points, process.pid):
