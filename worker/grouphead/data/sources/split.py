@@ -164,11 +164,10 @@ def held_out(source: Source, share: float, seed: int, where: Location | None) ->
 
 def _scrambled(values: NDArray[np.uint64], generator: np.random.RandomState) -> NDArray[np.uint64]:
     """SplitMix64, which maps no two values to one."""
-    bits: NDArray[np.uint64]
     bits = values * np.uint64(0x9E3779B97F4A7C15) + np.frombuffer(generator.bytes(8), "<u8")
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
         bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
-    return bits
+    return np.asarray(bits, np.uint64)
 
 
 def _classes(source: Source) -> Indices:
