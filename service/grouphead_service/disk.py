@@ -8,6 +8,8 @@ from pathlib import Path
 
 from grouphead.errors import InputError
 
+LOCK = "lock"
+
 
 @contextmanager
 def locked_folder(folder: Path, user: str, flag: str) -> Iterator[None]:
@@ -17,7 +19,7 @@ def locked_folder(folder: Path, user: str, flag: str) -> Iterator[None]:
             if not folder.is_dir():
                 folder.mkdir(parents=True)
                 folder.chmod(0o711)
-            descriptor = os.open(folder / "lock", os.O_WRONLY | os.O_CREAT, 0o600)
+            descriptor = os.open(folder / LOCK, os.O_WRONLY | os.O_CREAT, 0o600)
             stack.callback(os.close, descriptor)
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

@@ -210,8 +210,8 @@ class JobStatus:
 
     @property
     def outcome(self) -> str:
-        """The state, or "halved"."""
-        return "halved" if self.halved else self.state.value
+        """The state, or "halved" or "timed out"."""
+        return outcome_of(self.state, self.halved, self.timed_out)
 
     def to_message(self) -> jobs_pb2.Job:
         converted: dict[str, Any] = {
@@ -285,6 +285,10 @@ class Condition:
 
     def is_met(self, test: Mapping[str, float]) -> bool:
         return bool(_COMPARISONS[self.comparison](test.get(self.name, math.nan), self.bound))
+
+
+def outcome_of(state: State, halved: bool, timed_out: bool) -> str:
+    return "halved" if halved else "timed out" if timed_out else state.value
 
 
 def _optional(message: Any, name: str) -> Any:

@@ -17,7 +17,7 @@ GOALS: dict[Goal, sweeps_pb2.Goal.ValueType] = {
     "max": sweeps_pb2.GOAL_MAX,
 }
 
-OUTCOMES = ("running", "queued", "succeeded", "halved", "failed", "cancelled")
+OUTCOMES = ("running", "queued", "succeeded", "timed out", "halved", "failed", "cancelled")
 
 
 def is_sweep_id(text: str) -> bool:

@@ -91,3 +91,10 @@ def test_a_fault_is_named_with_its_line(parameters, more, message):
     with pytest.raises(InputError, match=message) as caught:
         trials(parameters, more)
     assert str(caught.value).startswith("sweep.yaml:")
+
+
+def test_what_a_job_reads_as_text_is_kept_as_it_was_typed():
+    found = trials("environment.variables.X: [010, 1.10, 1.1, yes, 1e3, null]")
+    assert found == [("010",), ("1.10",), ("1.1",), ("yes",), ("1e3",), (None,)]
+    nested = trials("environment: [{variables: {X: 1.10}}], tags: [[07]], solver.gamma: [1.10]")
+    assert nested == [({"variables": {"X": "1.10"}}, ["07"], 1.1)]

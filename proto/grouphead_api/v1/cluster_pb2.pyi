@@ -55,6 +55,7 @@ class AttachRequest(_message.Message):
     ATTEMPTS_FIELD_NUMBER: _builtins.int
     LEAVING_FIELD_NUMBER: _builtins.int
     USE_FIELD_NUMBER: _builtins.int
+    PRIVATE_PATHS_FIELD_NUMBER: _builtins.int
     host: _builtins.str
     instance: _builtins.str
     """New at each start of an agent. Under another, the host's former workers are known to be gone."""
@@ -70,6 +71,10 @@ class AttachRequest(_message.Message):
     def use(self) -> _containers.RepeatedCompositeFieldContainer[Global___DeviceUse]:
         """A second or two old. A device of which nothing is known is left out."""
 
+    @_builtins.property
+    def private_paths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """Its work folder and token files, which other agents that can reach them hide from their jobs."""
+
     def __init__(
         self,
         *,
@@ -79,10 +84,11 @@ class AttachRequest(_message.Message):
         attempts: _abc.Iterable[Global___AttemptReport] | None = ...,
         leaving: _builtins.bool = ...,
         use: _abc.Iterable[Global___DeviceUse] | None = ...,
+        private_paths: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "devices", b"devices", "host", b"host", "instance", b"instance", "leaving", b"leaving", "use", b"use"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "devices", b"devices", "host", b"host", "instance", b"instance", "leaving", b"leaving", "private_paths", b"private_paths", "use", b"use"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -340,6 +346,7 @@ class ClaimWorkersResponse(_message.Message):
     SPEC_FIELD_NUMBER: _builtins.int
     WORKING_FOLDER_FIELD_NUMBER: _builtins.int
     OWNER_FIELD_NUMBER: _builtins.int
+    PRIVATE_PATHS_FIELD_NUMBER: _builtins.int
     threads: _builtins.int
     """Compute threads for each worker, if the job says."""
     local_folder: _builtins.str
@@ -372,6 +379,10 @@ class ClaimWorkersResponse(_message.Message):
     def continued(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The paths of other files from earlier attempts, which rank 0 will go on writing."""
 
+    @_builtins.property
+    def private_paths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """The folders and keys of the coordinator and of all its agents, each as its own host names it."""
+
     def __init__(
         self,
         *,
@@ -387,10 +398,11 @@ class ClaimWorkersResponse(_message.Message):
         spec: _builtins.str = ...,
         working_folder: _builtins.str = ...,
         owner: _builtins.str = ...,
+        private_paths: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_threads", b"_threads", "threads", b"threads"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_threads", b"_threads", "checkpoints", b"checkpoints", "checkpoints_kept", b"checkpoints_kept", "continued", b"continued", "host_sizes", b"host_sizes", "inputs", b"inputs", "local_folder", b"local_folder", "owner", b"owner", "peer_addresses", b"peer_addresses", "spec", b"spec", "threads", b"threads", "workers", b"workers", "working_folder", b"working_folder"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_threads", b"_threads", "checkpoints", b"checkpoints", "checkpoints_kept", b"checkpoints_kept", "continued", b"continued", "host_sizes", b"host_sizes", "inputs", b"inputs", "local_folder", b"local_folder", "owner", b"owner", "peer_addresses", b"peer_addresses", "private_paths", b"private_paths", "spec", b"spec", "threads", b"threads", "workers", b"workers", "working_folder", b"working_folder"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__threads: _TypeAlias = _typing.Literal["threads"]  # noqa: Y015
     _WhichOneofArgType__threads: _TypeAlias = _typing.Literal["_threads", b"_threads"]  # noqa: Y015
@@ -698,6 +710,7 @@ class GetAssignmentResponse(_message.Message):
     SIZE_FIELD_NUMBER: _builtins.int
     DEVICE_FIELD_NUMBER: _builtins.int
     CHECKPOINT_SECONDS_FIELD_NUMBER: _builtins.int
+    SECONDS_LEFT_FIELD_NUMBER: _builtins.int
     spec: _builtins.str
     """The resolved job, as `JobSpec.to_wire` writes it."""
     working_folder: _builtins.str
@@ -707,6 +720,8 @@ class GetAssignmentResponse(_message.Message):
     """As the worker sees it: "cpu", or "cuda:0" for the one GPU that it is shown."""
     checkpoint_seconds: _builtins.float
     """Checkpoint this often, besides at the job's own steps."""
+    seconds_left: _builtins.float
+    """Until the job's time limit, at which the worker stops even if the coordinator is away."""
     def __init__(
         self,
         *,
@@ -716,14 +731,20 @@ class GetAssignmentResponse(_message.Message):
         size: _builtins.int = ...,
         device: _builtins.str = ...,
         checkpoint_seconds: _builtins.float | None = ...,
+        seconds_left: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_checkpoint_seconds", b"_checkpoint_seconds", "checkpoint_seconds", b"checkpoint_seconds"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_checkpoint_seconds", b"_checkpoint_seconds", "_seconds_left", b"_seconds_left", "checkpoint_seconds", b"checkpoint_seconds", "seconds_left", b"seconds_left"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_checkpoint_seconds", b"_checkpoint_seconds", "checkpoint_seconds", b"checkpoint_seconds", "device", b"device", "rank", b"rank", "size", b"size", "spec", b"spec", "working_folder", b"working_folder"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_checkpoint_seconds", b"_checkpoint_seconds", "_seconds_left", b"_seconds_left", "checkpoint_seconds", b"checkpoint_seconds", "device", b"device", "rank", b"rank", "seconds_left", b"seconds_left", "size", b"size", "spec", b"spec", "working_folder", b"working_folder"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__checkpoint_seconds: _TypeAlias = _typing.Literal["checkpoint_seconds"]  # noqa: Y015
     _WhichOneofArgType__checkpoint_seconds: _TypeAlias = _typing.Literal["_checkpoint_seconds", b"_checkpoint_seconds"]  # noqa: Y015
+    _WhichOneofReturnType__seconds_left: _TypeAlias = _typing.Literal["seconds_left"]  # noqa: Y015
+    _WhichOneofArgType__seconds_left: _TypeAlias = _typing.Literal["_seconds_left", b"_seconds_left"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__checkpoint_seconds) -> _WhichOneofReturnType__checkpoint_seconds | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__seconds_left) -> _WhichOneofReturnType__seconds_left | None: ...
 
 Global___GetAssignmentResponse: _TypeAlias = GetAssignmentResponse  # noqa: Y015
 

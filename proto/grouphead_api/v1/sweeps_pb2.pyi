@@ -407,7 +407,9 @@ class Sweep(_message.Message):
     def halving(self) -> Global___Halving: ...
     @_builtins.property
     def counts(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
-        """How many trials are "queued", "running", "succeeded", "halved", "failed" and "cancelled"."""
+        """How many trials are "queued", "running", "succeeded", "timed out", "halved", "failed" and
+        "cancelled".
+        """
 
     @_builtins.property
     def trials(self) -> _containers.RepeatedCompositeFieldContainer[Global___Trial]:

@@ -33,7 +33,14 @@ _Key = tuple[str, int]
 class Agent:
     """Its workers go on while the coordinator is away, and it tells all anew when that is back."""
 
-    def __init__(self, endpoint: Endpoint, token: str, host: AgentSettings) -> None:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        token: str,
+        host: AgentSettings,
+        private_paths: Sequence[bytes] = (),
+    ) -> None:
+        self._private_paths = private_paths
         self.attached = asyncio.Event()
         self._endpoint = endpoint
         self._token = token
@@ -140,6 +147,7 @@ class Agent:
             attempts=[supervisor.report for supervisor in self._supervisors.values()],
             leaving=self._is_leaving,
             use=self._use,
+            private_paths=self._private_paths,
         )
         for device in self._host.devices:
             request.devices.add(name=device.name, uuid=device.uuid, description=device.description)

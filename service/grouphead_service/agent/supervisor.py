@@ -142,6 +142,7 @@ class Supervisor:
             claim.working_folder,
             self._snapshot_prefix,
             has_gpus=any(self._host.devices[each.slot].uuid for each in claim.workers),
+            private=claim.private_paths,
         )
         running = self._host.sandboxes.running(request, self.kill, self._notice)
         return await stack.enter_async_context(running)

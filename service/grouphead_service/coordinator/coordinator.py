@@ -54,6 +54,7 @@ class Coordinator:
         self.store = store
         self.settings = settings
         self.files = files
+        self.private_paths: set[bytes] = set()
         self.tokens = Tokens(store)
         self.jobs = JobTable(store, settings.sharing.half_life)
         self.sweeps = SweepTable(store, self.jobs)

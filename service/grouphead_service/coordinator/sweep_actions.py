@@ -22,7 +22,7 @@ from grouphead_service.coordinator.actions import UserActions, brief
 from grouphead_service.errors import StateError, TakenError
 from grouphead_service.jobs import admission, halving, lifecycle
 from grouphead_service.jobs.sweeps import outcome
-from grouphead_service.status import State
+from grouphead_service.status import State, outcome_of
 from grouphead_service.store.records import Job, Submission, Sweep, Trial
 from grouphead_service.sweep_status import GOALS, Halving, SweepStatus, TrialStatus, standing
 from grouphead_service.tasks import give_way
@@ -137,7 +137,7 @@ class SweepActions(UserActions):
             sweep.goal,
             sweep.halving,
             sweep.submit_time,
-            Counter("halved" if job.is_halved else job.state.value for job in jobs),
+            Counter(outcome_of(job.state, job.is_halved, job.has_timed_out) for job in jobs),
             tuple(trials),
             error,
         )
@@ -154,7 +154,9 @@ class SweepActions(UserActions):
             if request.yaml or request.copy_of or not request.spec:
                 request = await self._spelt_out(caller, request)
             restarts = self._coordinator.settings.restarts
-            job, rest = await asyncio.to_thread(admission.admit, request, caller.name, restarts)
+            job, rest = await asyncio.to_thread(
+                admission.admit, request, caller.name, restarts, is_trial=True
+            )
         except InputError as error:
             raise InputError(f"trial {number}: {error}") from None
         return replace(job, trial=Trial(sweep.id, parameters)), rest, request.ByteSize()

@@ -23,7 +23,9 @@ def fingerprint(request: jobs_pb2.SubmitJobRequest) -> str:
     return hashlib.sha256(request.SerializeToString(deterministic=True)).hexdigest()
 
 
-def admit(request: jobs_pb2.SubmitJobRequest, owner: str, restarts: int) -> tuple[Job, Submission]:
+def admit(
+    request: jobs_pb2.SubmitJobRequest, owner: str, restarts: int, is_trial: bool = False
+) -> tuple[Job, Submission]:
     """`restarts` is for a job that does not say."""
     _check_sizes(request)
     spec = JobSpec.from_wire(request.spec)
@@ -52,14 +54,26 @@ def admit(request: jobs_pb2.SubmitJobRequest, owner: str, restarts: int) -> tupl
         progress=Progress(folder.step),
         tags=tuple(dict.fromkeys(spec.tags or ())),
     )
+    settled = spec if spec.shard_size else spec.with_shards_settled()
+    if is_trial:
+        settled = _with_own_snapshots(settled, job.id)
     submission = Submission(
-        request.spec if spec.shard_size else spec.with_shards_settled().to_wire(),
+        request.spec if settled is spec else settled.to_wire(),
         request.working_folder,
         _inputs(request.inputs),
         request.key or None,
         fingerprint(request),
     )
     return told(job, f"submitted by {owner}"), submission
+
+
+def _with_own_snapshots(spec: JobSpec, job_id: str) -> JobSpec:
+    """A prefix that leads out of the output folder would be the same place for every trial."""
+    prefix = spec.solver.snapshot_prefix or ""
+    if not (prefix.startswith(("/", "~")) or ".." in prefix.split("/")):
+        return spec
+    solver = spec.solver.model_copy(update={"snapshot_prefix": f"{prefix}_{job_id}"})
+    return spec.model_copy(update={"solver": solver})
 
 
 def readmit(job: Job, wire_spec: str, request: jobs_pb2.ResumeJobRequest) -> tuple[Job, str]:
@@ -128,9 +142,12 @@ def _extended(job: Job, old: SolverSpec, request: jobs_pb2.ResumeJobRequest) -> 
 
 
 def within_limits(job: Job, allowed: UserLimits) -> Job:
-    """A job that asks for no priority, or is resumed, is lowered to its owner's limit."""
+    """A job that asks for no priority, or is resumed, is lowered to its owner's limit.
+
+    A limit of no devices is a pause, during which jobs wait.
+    """
     needed, most = job.demand.counts[-1], allowed.max_devices
-    if most is not None and needed > most:
+    if most and needed > most:
         raise DeniedError(
             f"the job needs {needed} device(s), and {job.owner} may hold {most}; "
             "ask for fewer workers, or ask an admin for more"

@@ -90,6 +90,8 @@ def reported(job: Job, rank: int, progress: Progress | None, notices: Iterable[s
     if rank == 0:
         # An attempt has no test results of its own until it has evaluated.
         progress = progress if progress.test else replace(progress, test=job.progress.test)
+        if progress.loss is None and progress.step == job.progress.step:
+            progress = replace(progress, loss=job.progress.loss)
         job = replace(job, progress=progress, max_iter=progress.max_iter or job.max_iter)
     if job.phase is AttemptPhase.JOINING and all(
         each.stage is not WorkerStage.BUILT for each in job.workers
@@ -191,14 +193,18 @@ def displaced(job: Job, reason: str) -> Job:
 
 def is_overdue(job: Job, now: float) -> bool:
     """Whether a running job has reached its time limit, and has yet to be told to end."""
-    limit, attempt = job.terms.time_limit, job.attempt
-    if limit is None or attempt.intent in (Intent.CANCEL, Intent.TIME_LIMIT):
+    left = seconds_left(job, now)
+    if left is None or job.attempt.intent in (Intent.CANCEL, Intent.TIME_LIMIT):
         return False
     has_finished = all(worker.stage is WorkerStage.COMPLETED for worker in job.workers)
-    return (
-        not has_finished
-        and job.run_seconds + (attempt.end_time or now) - attempt.start_time >= limit
-    )
+    return not has_finished and left <= 0
+
+
+def seconds_left(job: Job, now: float) -> float | None:
+    """Until a running job's time limit, if it has one."""
+    if (limit := job.terms.time_limit) is None:
+        return None
+    return limit - (job.run_seconds + (job.attempt.end_time or now) - job.attempt.start_time)
 
 
 def timed_out(job: Job) -> Job:
@@ -305,11 +311,11 @@ def _ended(job: Job) -> Job:
 
 
 def _requeued(job: Job) -> Job:
-    """If it lost no step, its test results stand, for it may be halved or cancelled as it waits."""
+    """If it lost no step, its results stand, for it may be halved or cancelled as it waits."""
     step = job.progress.step if job.local_folder else job.checkpoint_step or 0
     attempt = Attempt(job.attempt.number, end_time=job.attempt.end_time)
     kept = job.progress if step == job.progress.step else Progress(step)
-    progress = Progress(step, test=kept.test, best=kept.best)
+    progress = Progress(step, kept.loss, test=kept.test, best=kept.best)
     return replace(job, state=State.QUEUED, attempt=attempt, progress=progress, failure=None)
 
 

@@ -73,7 +73,9 @@ def outcome(sweep: Sweep, jobs: Sequence[Job]) -> tuple[State, str]:
         return State.RUNNING if any(job.attempt.number for job in jobs) else State.QUEUED, ""
     if sweep.is_cancelled and any(j.state is State.CANCELLED and not j.is_halved for j in jobs):
         return State.CANCELLED, ""
+    timed_out = [job for job in jobs if job.has_timed_out and not job.is_halved]
     finished = [job for job in jobs if job.state is State.SUCCEEDED]
+    finished += [job for job in timed_out if job.progress.test]
     values = [halving.score(sweep, job) for job in finished]
     if any(cost_of(value, sweep.goal) < math.inf for value in values):
         return State.SUCCEEDED, ""
@@ -82,6 +84,10 @@ def outcome(sweep: Sweep, jobs: Sequence[Job]) -> tuple[State, str]:
     if finished:
         advice = suggest(sweep.metric, finished[0].progress.test)
         return State.FAILED, f'the trials\' test results have no "{sweep.metric}"; {advice}'
+    if timed_out:
+        return State.FAILED, (
+            "no trial was evaluated within its time limit; raise that, or lower test_interval"
+        )
     for job in jobs:
         if job.state is State.FAILED and job.failure:
             return State.FAILED, f"no trial succeeded; in job {job.id}, {job.failure.headline}"

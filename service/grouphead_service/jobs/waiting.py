@@ -97,6 +97,8 @@ class QueueView:
     def _obstacle(self, job: Job) -> str | None:
         """What keeps the job out of the running until somebody acts."""
         limits, needed = self._shares.limits_of(job.owner), job.demand.counts[-1]
+        if limits.max_devices == 0:
+            return f"an admin has paused {job.owner}'s queue, with a limit of 0 devices"
         if limits.max_devices is not None and needed > limits.max_devices:
             return (
                 f"it needs {needed} device(s), and {job.owner} may hold {limits.max_devices}; "

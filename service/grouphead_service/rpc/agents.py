@@ -21,6 +21,7 @@ from grouphead_service.hosts.agent_stream import AgentStream
 from grouphead_service.store.records import AttemptId, AttemptPhase, Job
 
 _UNREAD_BYTES = 4 << 20
+_PRIVATE_PATHS = 8
 
 
 class AgentService(cluster_pb2_grpc.AgentServiceServicer):
@@ -35,6 +36,7 @@ class AgentService(cluster_pb2_grpc.AgentServiceServicer):
             raise InputError("the stream ended before it named a host")
         hosts, jobs = self._coordinator.hosts, self._coordinator.jobs
         with closing(AgentStream(hosts, jobs, first, _ip_of(context))) as stream:
+            self._coordinator.private_paths.update(first.private_paths[:_PRIVATE_PATHS])
             listening = asyncio.create_task(_listen(request_iterator, stream))
             try:
                 async with aclosing(stream.orders()) as states:
@@ -64,6 +66,7 @@ class AgentService(cluster_pb2_grpc.AgentServiceServicer):
             inputs=[file.to_message() for file in coordinator.store.inputs(job)],
             checkpoints=[each.file.to_message() for each in job.checkpoints],
             checkpoints_kept=coordinator.settings.checkpoints_kept,
+            private_paths=coordinator.private_paths,
         )
         for worker in job.workers_on(request.host):
             response.workers.add(

@@ -1,9 +1,12 @@
 # ruff: noqa: N802 (gRPC finds a handler by the name of its RPC)
 
+import time
+
 from grouphead_api.v1 import cluster_pb2 as cluster
 from grouphead_api.v1 import cluster_pb2_grpc
 from grouphead_service.auth.guard import CALLER
 from grouphead_service.coordinator.coordinator import Coordinator
+from grouphead_service.jobs import lifecycle
 from grouphead_service.jobs.attempts import clipped
 from grouphead_service.status import Failure, Progress
 from grouphead_service.store.records import AttemptId, AttemptPhase, Job
@@ -33,6 +36,7 @@ class WorkerService(cluster_pb2_grpc.WorkerServiceServicer):
             size=len(job.workers),
             device="cuda:0" if job.workers[rank].slot.kind == "cuda" else "cpu",
             checkpoint_seconds=self._coordinator.settings.checkpoint_seconds,
+            seconds_left=lifecycle.seconds_left(job, time.time()),
         )
 
     async def Join(self, request: cluster.JoinRequest, context: object) -> cluster.JoinResponse:
@@ -56,7 +60,10 @@ class WorkerService(cluster_pb2_grpc.WorkerServiceServicer):
     async def Finish(
         self, request: cluster.FinishRequest, context: object
     ) -> cluster.FinishResponse:
-        self._report(request.last_report)
+        job = self._report(request.last_report)
+        if not request.completed and lifecycle.is_overdue(job, time.time()):
+            # The worker stopped by its own clock, and must not be queued again.
+            self._coordinator.jobs.change(lifecycle.timed_out(job))
         failure = Failure.from_message(request.failure) if request.HasField("failure") else None
         self._attempts.finish(*_calling_worker(), failure or request.completed)
         return cluster.FinishResponse()

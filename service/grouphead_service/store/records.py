@@ -218,6 +218,10 @@ class Job:
         return self.state is State.CANCELLED and bool(self.trial and self.trial.halved_in)
 
     @property
+    def has_timed_out(self) -> bool:
+        return self.state is State.CANCELLED and self.attempt.intent is Intent.TIME_LIMIT
+
+    @property
     def is_under_way(self) -> bool:
         """Whether an attempt has ended since it was submitted or resumed."""
         return self.run_seconds > 0
@@ -280,7 +284,7 @@ class Job:
             self.terms.time_limit,
             self.run_seconds,
             self.attempt.start_time if self.phase else None,
-            self.state is State.CANCELLED and self.attempt.intent is Intent.TIME_LIMIT,
+            self.has_timed_out,
             self.trial.sweep_id if self.trial else "",
             self.is_halved,
         )

@@ -247,3 +247,11 @@ def test_several_jobs_are_cancelled_whatever_is_wrong_with_one_and_none_starts_m
     jobs = list(map(ann.status, (running, queued, others)))
     assert [job.state == "cancelled" for job in jobs] == [True, True, False]
     assert jobs[1].end_time <= next(e.time for e in jobs[0].events if "asked it" in e.text)
+
+
+def test_a_paused_users_jobs_wait(server):
+    server.client.set_user("ann", max_devices=0)
+    host, job = Host(server), server.submit("ann")
+    assert "paused ann's queue" in server.client.status(job).waiting.reason
+    server.client.set_user("ann", max_devices="none")
+    host.claim(job)

@@ -5,8 +5,10 @@ import sqlite3
 import pytest
 
 from grouphead.errors import InputError
+from grouphead_api.v1.cluster_pb2 import GetAssignmentRequest
 from grouphead_service import DeniedError, NotFoundError, limits
 from grouphead_service.coordinator.halver import Halver
+from grouphead_service.jobs import lifecycle
 from grouphead_service.store import database
 from tests.service.cluster import until
 from tests.service.staged_sweeps import (
@@ -177,3 +179,37 @@ def test_only_the_owner_steers_a_sweep_or_sees_its_parameters(server):
 def test_sweeps_are_listed_in_pages(server):
     ids = [submit_sweep(server, sweep_request(1))[0] for _ in range(22)]
     assert [each.id for each in server.client.sweeps.list()] == ids[::-1]
+
+
+@pytest.mark.parametrize("prefix", ["/data/m", "~/m", "../m", "snapshots/m"])
+def test_no_two_trials_write_the_same_snapshot(server, prefix):
+    spec, request = job_spec(), sweep_request(1, 0.1)
+    solver = spec.solver.model_copy(update={"snapshot_prefix": prefix})
+    for trial in request.trials:
+        trial.job.spec = spec.model_copy(update={"solver": solver}).to_wire()
+    _, jobs = submit_sweep(server, request)
+    found = [server.client.settings(job)["solver"]["snapshot_prefix"] for job in jobs]
+    assert found == [prefix if prefix == "snapshots/m" else f"{prefix}_{job}" for job in jobs]
+
+
+@pytest.mark.parametrize("is_evaluated", [True, False])
+def test_a_trial_that_used_up_its_time_counts_as_finished(server, monkeypatch, is_evaluated):
+    request = sweep_request(0.1)
+    request.trials[0].job.spec = job_spec(time_limit=3600).to_wire()
+    sweep, (job,) = submit_sweep(server, request)
+    host = Host(server, devices=["cpu"])
+    host.claim(job)
+    given = host.worker.GetAssignment(GetAssignmentRequest(), SECONDS, host.ranks[0])
+    assert 0 < given.seconds_left < 3600
+    host.train(step=5, test=[{"name": "accuracy", "value": 0.5}] * is_evaluated)
+    # The worker stops before it is told to, as it does while the coordinator is away.
+    monkeypatch.setattr(server.coordinator, "_overdue", list)
+    monkeypatch.setattr(lifecycle, "seconds_left", lambda *_: 0)
+    host.finish(completed=False)
+    host.exit()
+    status = server.client.sweeps.wait(sweep, timeout=SECONDS)
+    assert (status.summary, status.trials[0].job.outcome) == ("1 timed out", "timed out")
+    if is_evaluated:
+        assert (status.state, status.best.value) == ("succeeded", 0.5)
+    else:
+        assert (status.state, "within its time limit" in status.error) == ("failed", True)

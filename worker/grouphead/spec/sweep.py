@@ -5,6 +5,7 @@ import json
 import logging
 import math
 import random
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Protocol
@@ -24,6 +25,10 @@ HALVING_ENDS = 0.8
 """A trial that has done this part of its steps is left to finish."""
 
 _RANGES = ("uniform", "log_uniform", "integers")
+_TEXT_KEYS = re.compile(
+    r"environment\.variables\..+|tags(\..+)?|weights|net\.(path|pretrained)|data\.\w+\.path"
+    r"|net\.layers\..+\.param_str"
+)
 _FIGURES = 4
 
 
@@ -84,7 +89,7 @@ def expand(spec: SweepSpec, parameters: Document) -> list[dict[str, Override]]:
     for one, other in itertools.permutations(paths, 2):
         if paths[other][: len(paths[one])] == paths[one]:
             raise parameters.error(f"{one} and {other} set the same thing; keep one", other)
-    axes = {key: _axis(key, parameters.at(key)) for key in paths}
+    axes = {key: _axis(key, _as_the_job_reads(paths[key], parameters.at(key))) for key in paths}
     size = math.prod(axis.size for axis in axes.values())
     if spec.trials is None:
         _require_small_grid(axes, size, parameters)
@@ -161,6 +166,22 @@ def _path(key: str, parameters: Document) -> tuple[str, ...]:
     if path == ("name",):
         raise parameters.error('trials are named after the sweep; move "name" to the top', key)
     return path
+
+
+def _as_the_job_reads(path: tuple[str, ...], given: Document) -> Document:
+    """Where a job takes text, 1.10 is not 1.1, and so must not be shown or compared as that."""
+    if isinstance(given.value, list):
+        items = (_as_the_job_reads(path, given.at(i)).value for i in range(len(given.value)))
+        return Document(list(items), given.origin)
+    if isinstance(given.value, dict):
+        if given.value.keys() & set(_RANGES):
+            return given
+        inner = {key: _as_the_job_reads((*path, key), given.at(key)).value for key in given.value}
+        return Document(inner, given.origin)
+    is_text = _TEXT_KEYS.fullmatch(".".join(path))
+    if is_text and given.value is not None and given.origin.spelling:
+        return Document(given.origin.spelling, given.origin)
+    return given
 
 
 def _axis(key: str, given: Document) -> _Axis:

@@ -1,6 +1,7 @@
 """The files that a service must keep from jobs, which it tells the other services of its host.
 
-An agent beside a coordinator could not otherwise know where that one's state folder is.
+Those of one cluster learn them through their coordinator. Those of different clusters, and agents
+that have yet to attach, find each other's lists in their state home.
 """
 
 import fcntl
@@ -9,6 +10,8 @@ import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+from grouphead_service.disk import LOCK
 
 _RUNNING = "running"
 _LONGEST = 1 << 16
@@ -34,6 +37,19 @@ def announced(paths: Iterable[Path]) -> Iterator[None]:
             fcntl.flock(stream, fcntl.LOCK_EX)
             stream.write(b"\0".join(bytes(path.absolute()) for path in paths))
         yield
+
+
+def to_wire(paths: Iterable[Path]) -> list[bytes]:
+    return [bytes(path.absolute()) for path in paths]
+
+
+def found_here(told: Iterable[bytes]) -> set[Path]:
+    """Another host's path may name a data set here, so a folder counts only if it is a service's.
+
+    Hosts are not compared, since a shared file system shows a folder to more than its own.
+    """
+    paths = (Path(os.fsdecode(each)) for each in told)
+    return {each for each in paths if os.path.isfile(each) or os.path.isfile(each / LOCK)}  # noqa: PTH113 (it never raises)
 
 
 def of_all_services() -> Iterator[Path]:

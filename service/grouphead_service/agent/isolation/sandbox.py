@@ -6,6 +6,7 @@ within one PID namespace. So the sandbox holds a fork server, which starts each 
 
 import asyncio
 import hashlib
+import logging
 import os
 import pwd
 import re
@@ -18,7 +19,7 @@ import tempfile
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
@@ -30,6 +31,8 @@ from grouphead_service.agent import fork_server
 from grouphead_service.agent.isolation import private_paths
 from grouphead_service.agent.isolation.mounts import Mounts, Policy, nearest_existing
 from grouphead_service.tasks import in_background, wait_at_most
+
+_LOG = logging.getLogger("grouphead_service")
 
 _TEMPORARY = Path("/run/grouphead/tmp")
 _CACHE = Path("/run/grouphead/cache")
@@ -53,7 +56,10 @@ _END_SECONDS = 30.0
 
 @dataclass(frozen=True)
 class Request:
-    """`own` are the attempt's files and folders. `folder` is where more of them can be made."""
+    """`own` are the attempt's files and folders. `folder` is where more of them can be made.
+
+    `private` are the paths that the coordinator named, for itself and all its agents.
+    """
 
     folder: Path
     own: Sequence[Path]
@@ -61,6 +67,7 @@ class Request:
     working_folder: str = ""
     snapshot_prefix: str | None = None
     has_gpus: bool = False
+    private: Sequence[bytes] = ()
 
 
 class Sandbox:
@@ -102,6 +109,7 @@ class Sandboxes:
     account: str = ""
     secret: Sequence[Path] = ()
     trusted: Sequence[Path] = ()
+    _told: set[Path] = field(default_factory=set, init=False)
 
     def problem(self) -> str | None:
         """Why there can be none here, found by starting one."""
@@ -183,6 +191,7 @@ class Sandboxes:
         home = Path(os.path.expanduser(f"~{self.account}"))  # noqa: PTH111 (it never raises)
         homes = [home, Path(os.path.expanduser("~"))]  # noqa: PTH111
         secret = [self.work_folder, caches, *self.secret, *private_paths.of_all_services()]
+        secret += self._learn(request.private)
         trusted = [*self.trusted]
         with suppress(RuntimeError):
             trusted.append(cache_folder(""))
@@ -201,6 +210,13 @@ class Sandboxes:
                 command += ["--cap-add", f"CAP_{capability}"]
         command += mounts.arguments(own, _gpu_files() if request.has_gpus else ())
         return command, mounts.writable
+
+    def _learn(self, private: Iterable[bytes]) -> set[Path]:
+        """Nothing is forgotten, since a restarted coordinator knows only the agents now back."""
+        for path in sorted(private_paths.found_here(private) - self._told - {*self.secret}):
+            self._told.add(path)
+            _LOG.info('the sandbox also hides "%s", which the coordinator named', path)
+        return self._told.copy()
 
     def _caches(self) -> Path:
         """Each user has their own, since what is in a cache gets run."""
@@ -228,8 +244,10 @@ def what_is_open(problem: str, account: str = "") -> str:
     return f"jobs have no sandbox, so any job can {risks}: {problem}"
 
 
-def what_is_closed(account: str = "") -> str:
-    closed = "jobs run in a sandbox, which hides the service's files and other jobs"
+def what_is_closed(account: str = "", secret: Iterable[Path] = ()) -> str:
+    """It names paths, since which others are the service's is known only when a job starts."""
+    named = ", ".join(f'"{each}"' for each in dict.fromkeys(secret))
+    closed = f"jobs run in a sandbox, which hides other jobs{' and ' * bool(named)}{named}"
     if account or os.geteuid() != 0:
         return closed
     return f"{closed}; as root they can read all other files, unless you give --run-as"

@@ -138,6 +138,7 @@ async def _serve(arguments: Namespace) -> None:
         coordinator = stack.enter_context(state_folder.open_coordinator(folder, settings))
         secret = [folder, *filter(None, [arguments.tls_key])]
         stack.enter_context(private_paths.announced(secret))
+        coordinator.private_paths.update(private_paths.to_wire(secret))
         trusted = [*filter(None, [arguments.tls_cert])]
         opening = open_host(arguments, folder / "work", "--state", math.inf, secret, trusted)
         host = None if arguments.no_agent else stack.enter_context(opening)
@@ -247,7 +248,7 @@ def execute_agent(arguments: Namespace) -> ExitCode:
     ):
 
         async def run() -> None:
-            agent = Agent(endpoint, token, host)
+            agent = Agent(endpoint, token, host, private_paths.to_wire(secret))
             await _run_agent(agent, stop_signals(), _LEAVE_SECONDS)
 
         asyncio.run(run())
@@ -350,7 +351,7 @@ def _sandboxes(
         mounts.stop_importing_from_current_folder()
         sandboxes = sandbox.Sandboxes(folder, arguments.run_as or "", [*secret, *hidden], trusted)
         if not (problem := sandboxes.problem() or ""):
-            _LOG.info("%s", sandbox.what_is_closed(sandboxes.account))
+            _LOG.info("%s", sandbox.what_is_closed(sandboxes.account, sandboxes.secret))
             return sandboxes
     if arguments.sandbox == "on" or hidden:
         flag = "--hide" if hidden else "--sandbox on"

@@ -7,7 +7,8 @@ import pytest
 import grouphead
 from tests.commands import run_grouphead
 from tests.service.agent.isolation.boxes import require_sandbox, write_wheel
-from tests.service.tiny_jobs import HeldJob
+from tests.service.cluster import kill, until
+from tests.service.tiny_jobs import ENDLESS, HeldJob
 
 pytestmark = pytest.mark.slow
 
@@ -28,6 +29,11 @@ def test_jobs_on_one_host_are_kept_apart(
     require_sandbox(tmp_path)
     monkeypatch.chdir(tmp_path)
     cluster.serve("--no-agent")
+    # The three programs can then learn of each other only through the coordinator.
+    cluster.env["XDG_STATE_HOME"] = str(tmp_path / "of-b")
+    cluster.add_agent("b", "--cpu-workers", "1").terminate()
+    cluster.agents["b"].wait(120)
+    cluster.env["XDG_STATE_HOME"] = str(tmp_path / "of-a")
     agent = cluster.add_agent("a", "--cpu-workers", "3", "--sandbox", "on")
     held.write_layer(
         at_step_3=f"""
@@ -36,6 +42,7 @@ def test_jobs_on_one_host_are_kept_apart(
         open(f"note-{{self.shard}}", "w").close()
         tell(own=[gh_sample.VALUE, os.environ["COLOUR"]], shared=shared_memory(), open=[
             os.path.exists({str(cluster.state / "admin.token")!r}),
+            os.path.exists({str(cluster.folder / "b/lock")!r}),
             os.path.exists("/proc/{agent.pid}"),
             "GROUPHEAD_TOKEN=" in environments or "TEST_CLUSTER=" not in environments,
         ])
@@ -44,7 +51,7 @@ def test_jobs_on_one_host_are_kept_apart(
     )
     changes = environment(write_wheel(tmp_path, 7), COLOUR="red"), "resources.host_memory=2G"
     job = held.submit_and_hold(cluster, *changes, f"solver.snapshot_prefix={tmp_path}/s/net")
-    assert [(each["own"], each["open"]) for each in held.told] == [([7, "red"], [False] * 3)] * 2
+    assert [(each["own"], each["open"]) for each in held.told] == [([7, "red"], [False] * 4)] * 2
     assert held.told[0]["shared"] == held.told[1]["shared"] != []
 
     def failure(*changes):
@@ -92,3 +99,16 @@ def test_run_honours_both_and_worker_refuses_an_environment(tiny):
     done = run_grouphead("worker", "job.yaml", *flags, cwd=tiny.folder)
     assert done.returncode == 2
     assert "--set environment=null" in done.stderr
+
+
+def test_workers_keep_the_time_limit_while_the_coordinator_is_away(cluster, held):
+    cluster.serve("--no-agent").add_agent("a", "--cpu-workers", "1")
+    held.write_layer(at_step_3="pass")
+    changes = [ENDLESS, "resources.workers=1", "resources.time_limit=10s"]
+    job = cluster.client.submit(grouphead.load_job(held.folder / "job.yaml", changes))
+    cluster.reach(job.id, lambda status: status.progress.step > 0)
+    kill(cluster.coordinator)
+    until(lambda: [*(cluster.folder / "a").glob("*/output/weights.safetensors")])
+    status = cluster.serve("--no-agent").client.wait(job.id, timeout=120)
+    assert (status.outcome, status.attempt) == ("timed out", 1)
+    assert status.checkpoint_step == status.progress.step

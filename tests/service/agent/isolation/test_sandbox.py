@@ -178,3 +178,19 @@ def test_without_a_sandbox_auto_says_what_is_open_and_on_refuses(program, monkey
         flags.sandbox = "on"
         with pytest.raises(InputError, match=f"--sandbox on needs a sandbox, but .*{cause}"):
             daemons._sandboxes(flags, folder, (), ())
+
+
+def test_what_the_coordinator_names_stays_hidden_unless_it_is_only_a_namesake(
+    lab, tmp_path, caplog
+):
+    for name in "far/lock", "far/admin.token", "data/train.npz", "far.key":
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("text")
+    told = [bytes(tmp_path / name) for name in ("far", "far.key", "data", "absent")]
+    refused = ["reads('far/admin.token')", "reads('far.key')", "writes('far/new')"]
+    caplog.set_level("INFO", "grouphead_service")
+    for private in told, ():
+        request = {"private": private, "working_folder": str(tmp_path / "far")}
+        assert wrong(lab, ["reads('data/train.npz')"], refused, **request) == []
+    logged = {each.args[0].name for each in caplog.records if "also hides" in each.msg}
+    assert logged == {"far", "far.key"}

@@ -47,6 +47,7 @@ _MAX_UNSENT_NOTICES = 100
 class CoordinatorRendezvous:
     def __init__(self) -> None:
         self.has_peers = False
+        self._deadline = math.inf
         self._client = WorkerClient.from_environment()
         self._reporter = Reporter(self._client)
         log_to(logging.StreamHandler(sys.stderr))
@@ -59,6 +60,8 @@ class CoordinatorRendezvous:
 
     def assignment(self) -> Assignment:
         given = self._given = self._client.assignment()
+        if given.HasField("seconds_left"):
+            self._deadline = time.monotonic() + given.seconds_left
         rank, size, device = given.rank, given.size, given.device
         _LOG.info("rank %d of %d starts on %s, as process %d", rank, size, device, os.getpid())
         folders = WorkerFolders.from_environment()
@@ -76,7 +79,7 @@ class CoordinatorRendezvous:
     @contextmanager
     def training(self, meter: ProgressMeter) -> Iterator[Callable[[], bool]]:
         self._reporter.begin(meter)
-        yield lambda: self._reporter.should_stop
+        yield lambda: self._reporter.should_stop or time.monotonic() >= self._deadline
 
     def finish(self, outcome: bool | jobs_pb2.Failure) -> None:
         self._reporter.finish(outcome)
