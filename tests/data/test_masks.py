@@ -87,8 +87,9 @@ def test_padding_that_may_become_a_class_is_named(transform, count, tmp_path, ca
     changed = layer("binary", "Threshold", bottom="label", threshold=2)
     loss = _LOSS | {"bottom": ["scores", "binary"], "ignore_label": 255}
     check_job(load_job(job_with(tmp_path, transform, [_SCORES, changed, loss])), device="cpu")
-    assert len(caplog.messages) == count
-    assert all('pads "label" with 0' in each and '"binary"' in each for each in caplog.messages)
+    notes = [each for each in caplog.messages if "has the same samples as" not in each]
+    assert len(notes) == count
+    assert all('pads "label" with 0' in each and '"binary"' in each for each in notes)
 
 
 @pytest.mark.parametrize("size", [(12, 16), (3, 4), (10, 24)])

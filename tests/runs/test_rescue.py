@@ -71,6 +71,7 @@ def assert_alike(out, whole):
 
 
 @pytest.mark.parametrize("fault", ["0 forward 3 0", "0 backward 3 3", "1 forward 3 2"])
+@pytest.mark.slow
 def test_a_layer_with_state_is_saved_as_it_was_before_the_pass(fault, device, tmp_path, caplog):
     job, out = fragile_job(tmp_path, "Counts", fault), tmp_path / "out"
     with pytest.raises(LayerError, match="no such sample"):

@@ -101,6 +101,7 @@ def test_a_damaged_input_is_never_run(server, tmp_path):
     assert f'copy of "{weights}" is damaged' in status.notices[0]
 
 
+@pytest.mark.slow
 def test_results_wait_for_room_and_links_and_odd_names_are_left(server, tmp_path, monkeypatch):
     (secret := tmp_path / "secret").mkdir()
     (secret / "file").write_text("secret")

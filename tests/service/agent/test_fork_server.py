@@ -16,6 +16,7 @@ from tests import commands
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a fork server")
 
 
+@pytest.mark.slow
 def test_a_forked_worker_has_its_own_threads_and_streams(tiny):
     tiny.write_layer(
         at_step_3="""

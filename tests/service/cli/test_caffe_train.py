@@ -49,6 +49,7 @@ def test_it_reaches_caffes_recorded_weights(tmp_path):
     assert_agrees(got, {k[6:]: v for k, v in recorded.items() if k.startswith("param/")})
 
 
+@pytest.mark.slow
 def test_its_log_is_caffes_and_its_snapshot_resumes(tmp_path):
     fields = {"test_iter": 1, "test_interval": 4, "display": 2, "max_iter": 4, "snapshot": 3}
     fields |= {"lr_policy": '"multistep"', "gamma": 0.5, "stepvalue": 2, "solver_mode": "GPU"}

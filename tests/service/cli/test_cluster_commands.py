@@ -132,6 +132,7 @@ def test_tokens_and_the_exit_codes(cluster, ask, tiny, monkeypatch):
     ask("list", code=4)
 
 
+@pytest.mark.slow
 def test_watch_draws_the_loss_live_and_prometheus_sees_the_job(cluster, ask, held):
     job = held.submit_and_hold(cluster, "resources.workers=1").id
     address = re.search(r"http://\S+", cluster.log("serve"))[0]

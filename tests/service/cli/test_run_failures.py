@@ -91,6 +91,7 @@ def test_workers_with_different_parameters_never_join(tiny):
     assert "rank 1 on cpu failed while starting: its parameters differ" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_start_that_hangs_meets_its_deadline(tiny):
     tiny.write_layer(setup="hang()")
     result = tiny.run("--start-timeout", "1")

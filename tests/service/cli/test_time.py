@@ -8,6 +8,7 @@ from tests.commands import run_grouphead
 from tests.training.jobs import CLASSIFIER, user_layer, write_job
 
 
+@pytest.mark.slow
 def test_the_trace_adds_up_to_the_layers_and_phases(tmp_path, two_gpus):
     job = write_job(tmp_path, [*CLASSIFIER[:2], user_layer("gain", "Gain"), *CLASSIFIER[2:]])
     flags = ("--gpus", two_gpus.gpus, "--steps", 2, "--json", "--trace", tmp_path / "trace.json")

@@ -66,6 +66,7 @@ def test_a_cursor_matches_on_four_workers_at_the_shard_size_that_they_would_take
         pytest.param(as_data("ShardedCursor"), 'shard 2, top "data"', marks=slow),
     ],
 )
+@pytest.mark.slow
 def test_the_first_layer_that_differs_is_named(layers, cause, tmp_path):
     code, result = verify(write_job(tmp_path, layers), "--workers", 2)
     assert (code, result["layer"]) == (1, "planted")

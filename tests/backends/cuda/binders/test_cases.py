@@ -28,6 +28,7 @@ def test_op_matches_its_oracle(cuda_device, case):
     ],
     ids=lambda case: case.name,
 )
+@pytest.mark.slow
 def test_loops_are_right_where_each_thread_goes_many_rounds(cuda_device, case):
     """On a whole card, only tensors too large to emulate take more than one."""
     backend = open_backend(cuda_device)
