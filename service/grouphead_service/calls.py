@@ -149,3 +149,17 @@ def one_of(given: str, choices: Iterable[str], what: str) -> str:
     if (word := given.strip().lower()) not in (names := list(choices)):
         raise InputError(f"{given!r} is not {what}; {suggest(word, names)}")
     return word
+
+
+def limit_or_zero(parse: Callable[[object], float], given: object) -> float | None:
+    """As a request to resume has it: 0 lifts the limit, and None keeps it."""
+    if given is None:
+        return None
+    try:
+        return 0 if is_none(given) else parse(given)
+    except ValueError as error:
+        raise InputError(str(error)) from None
+
+
+def is_none(value: object) -> bool:
+    return isinstance(value, str) and value.strip().lower() == "none"

@@ -13,7 +13,15 @@ from grouphead.spec.units import parse_duration, parse_size
 from grouphead_api.v1 import admin_pb2, admin_pb2_grpc, jobs_pb2, jobs_pb2_grpc
 from grouphead_service import errors, transfer
 from grouphead_service.addresses import find_endpoint, find_token
-from grouphead_service.calls import RetryingChannel, SubmitOptions, job_request, message, one_of
+from grouphead_service.calls import (
+    RetryingChannel,
+    SubmitOptions,
+    is_none,
+    job_request,
+    limit_or_zero,
+    message,
+    one_of,
+)
 from grouphead_service.status import (
     ROLE_NUMBERS,
     Condition,
@@ -105,7 +113,10 @@ class Client:
 
         A job must have all the `tags`, and its test results meet all of `where`: "accuracy>0.9".
         """
-        numbers = [State(one_of(state, State, "a job's state")).to_message() for state in states]
+        choices = {state.value: state for state in State}
+        choices |= dict.fromkeys(("halved", "timed out"), State.CANCELLED)
+        wanted = {one_of(each.replace("-", " "), choices, "a job's state") for each in states}
+        numbers = sorted({choices[each].to_message() for each in wanted})
         tags, where = _several(tags), _several(where)
         conditions = list(map(Condition.parse, where))
         request = message(
@@ -114,6 +125,8 @@ class Client:
         while True:
             page = self._calls.unary(self._jobs.ListJobs, request)
             for job in map(JobStatus.from_message, page.jobs):
+                if wanted and not wanted & {job.state.value, job.outcome}:
+                    continue
                 # An older coordinator ignores these two filters.
                 if {*tags} <= {*job.tags} and all(c.is_met(job.progress.test) for c in conditions):
                     yield job
@@ -221,19 +234,14 @@ class Client:
         Its time counts from nothing again. `time_limit` is seconds, as in "4h", or "none".
         `host_memory` is bytes, as in "16G", or "none".
         """
-        if host_memory is not None:
-            host_memory = 0 if _is_none(host_memory) else _parsed(parse_size, host_memory)
-        seconds = time_limit
-        if time_limit is not None:
-            seconds = 0 if _is_none(time_limit) else _parsed(parse_duration, time_limit)
         changes = {
             "workers": workers,
             "device": device,
             "max_iter": max_iter,
             "epochs": epochs,
             "patience": solver_patience,
-            "time_limit": seconds,
-            "host_memory": host_memory,
+            "time_limit": limit_or_zero(parse_duration, time_limit),
+            "host_memory": limit_or_zero(parse_size, host_memory),
         }
         request = message(jobs_pb2.ResumeJobRequest, job_id=job_id, **changes)
         response = self._calls.unary(self._jobs.ResumeJob, request, repeatable=False)
@@ -299,10 +307,10 @@ class Client:
         max_disk: int | str | None = None,
     ) -> UserStatus:
         """Changes what is given. "none" lifts a limit, and `max_disk` is bytes or as in "50G"."""
-        if max_disk is not None and not _is_none(max_disk):
+        if max_disk is not None and not is_none(max_disk):
             max_disk = _parsed(parse_size, max_disk)
         given = {"max_devices": max_devices, "max_priority": max_priority, "max_disk": max_disk}
-        clear = [key for key, value in given.items() if _is_none(value)]
+        clear = [key for key, value in given.items() if is_none(value)]
         kept = {key: value for key, value in given.items() if key not in clear}
         changes = message(jobs_pb2.UserLimits, weight=weight, **kept)
         request = message(admin_pb2.SetUserRequest, name=name, limits=changes, clear=clear)
@@ -348,10 +356,6 @@ class Client:
 
 def _several(texts: Iterable[str]) -> list[str]:
     return [texts] if isinstance(texts, str) else list(texts)
-
-
-def _is_none(value: object) -> bool:
-    return isinstance(value, str) and value.strip().lower() == "none"
 
 
 def _parsed(parse: Callable[[object], _Value], value: object) -> _Value:

@@ -4,12 +4,12 @@ import math
 import operator
 import re
 from array import array
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Self
 
-from grouphead.errors import InputError
+from grouphead.errors import InputError, suggest
 from grouphead.runs.curves import Curve
 from grouphead_api.v1 import admin_pb2, jobs_pb2
 
@@ -275,7 +275,7 @@ class Condition:
         match = re.fullmatch(r"([^<>]{1,300})([<>]=?)([^<>]{1,40})", text)
         try:
             if match and match[1].strip() and not math.isnan(bound := float(match[3])):
-                return cls(match[1].strip(), match[2], bound)
+                return cls(match[1].strip().removeprefix("test:"), match[2], bound)
         except ValueError:
             pass
         raise InputError(
@@ -285,6 +285,16 @@ class Condition:
 
     def is_met(self, test: Mapping[str, float]) -> bool:
         return bool(_COMPARISONS[self.comparison](test.get(self.name, math.nan), self.bound))
+
+
+def unknown_results(where: Iterable[str], newest: Iterable[JobStatus]) -> list[str]:
+    """Why a search found nothing, for each condition whose result these jobs all lack."""
+    known = sorted({name for job in newest for name in job.progress.test})
+    return [
+        f'no recent job has a test result "{name}"; {suggest(name, known)}'
+        for name in (Condition.parse(each).name for each in where)
+        if known and name not in known
+    ]
 
 
 def outcome_of(state: State, halved: bool, timed_out: bool) -> str:

@@ -7,7 +7,7 @@ import pytest
 
 from grouphead.errors import InputError, Location
 from grouphead.spec.files import read_text
-from grouphead.user_code.loading import import_user_object, user_traceback
+from grouphead.user_code.loading import _searched, import_user_object, user_traceback
 from tests.spec.refusals import refusal
 
 
@@ -134,3 +134,8 @@ def test_a_traceback_and_its_causes_hold_none_of_our_frames():
     assert text.count("in users_function") == 2
     assert "spec/files.py" not in text
     assert text.endswith("RuntimeError: mine\n")
+
+
+def test_a_module_that_was_not_uploaded_is_not_asked_for_in_a_temporary_folder():
+    said = _searched("lay", ["/work/attempt-697a/inputs/home/ann"])
+    assert ("--include" in said, "attempt-" in said) == (True, False)

@@ -53,9 +53,10 @@ class Ranking:
         keys = [*dict.fromkeys(key for row in self.rows for key in row.settings or ())]
         # A net of another shape differs in hundreds of keys, which would bury the solver's.
         keys.sort(key=lambda key: key.startswith("net.layers."))
-        if more := keys[_SETTING_COLUMNS:]:
-            output.say(f"{len(more)} more setting(s) differ; --json shows them.")
-        keys = keys[:_SETTING_COLUMNS]
+        shown = [key for key in keys if not self._is_stray(key)][:_SETTING_COLUMNS]
+        if more := len(keys) - len(shown):
+            output.say(f"{more} more setting(s) differ; --json shows them.")
+        keys = shown
         cells = (
             (
                 *(row.job.id, row.job.name, row.job.outcome, sweeps.steps(row.job)),
@@ -66,6 +67,12 @@ class Ranking:
         )
         results = (f"test:{'_'.join(name.split())}" for name in tests)
         return output.table(["ID", "NAME", "STATE", "STEP", *results, *keys], cells)
+
+    def _is_stray(self, key: str) -> bool:
+        """A variable that only one of several runs sets would make a wide column of dashes."""
+        count = sum((row.settings or {}).get(key) is not None for row in self.rows)
+        is_variable = key.startswith("environment.variables.")
+        return is_variable and count == 1 and len(self.rows) > 2 and not self.rows[0].sweep
 
 
 def require_ids(words: Sequence[str]) -> None:

@@ -15,7 +15,8 @@ from typing import TextIO
 from grouphead.errors import GroupheadError
 from grouphead.host.streams import drop_failed_writes
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+"""The last two ranges would reverse the text that follows."""
 
 _NO_READER = (errno.EPIPE, errno.EIO)
 """The terminal has closed or our reader has gone, so nobody misses the result."""
@@ -62,7 +63,11 @@ def number(value: float) -> str:
 
 
 def printable(text: str) -> str:
-    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+    return _CONTROL.sub(lambda match: _escaped(ord(match[0])), text)
+
+
+def _escaped(code: int) -> str:
+    return f"\\x{code:02x}" if code < 0x100 else f"\\u{code:04x}"
 
 
 def show_engine_notices() -> None:

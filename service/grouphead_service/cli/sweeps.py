@@ -1,4 +1,4 @@
-"""What `status`, `wait` and `list` do for sweeps, and how a sweep is told."""
+"""What `status`, `wait`, `priority` and `list` do for sweeps, and how a sweep is told."""
 
 import itertools
 import json
@@ -6,6 +6,7 @@ import math
 from argparse import Namespace
 from dataclasses import asdict
 
+from grouphead.errors import InputError
 from grouphead_service.cli import options, output, results
 from grouphead_service.cli.exit_codes import ExitCode
 from grouphead_service.client import Client
@@ -42,6 +43,24 @@ def execute_wait(arguments: Namespace) -> ExitCode:
         output.say(f"Best: {_describe(sweep, sweep.best)}")
         output.print_result(f"{' '.join(sweep.metric.split())} {number(sweep.best.value)}")
     return _EXIT_CODES.get(sweep.state, ExitCode.FAILED)
+
+
+def execute_priority(arguments: Namespace) -> ExitCode:
+    with options.connect(arguments) as client:
+        sweep, count = client.sweeps.status(arguments.id), 0
+        for job in (trial.job for trial in sweep.trials if not trial.job.state.has_ended):
+            try:
+                client.set_priority(job.id, arguments.priority)
+                count += 1
+            except InputError:
+                if not client.status(job.id).state.has_ended:
+                    raise
+        if not count:
+            raise InputError(f"sweep {sweep.id} has ended, so its priority no longer matters")
+        output.say(f"{count} trial(s) of sweep {sweep.id} have priority {arguments.priority}.")
+        if arguments.json:
+            output.print_json(as_json(client.sweeps.status(sweep.id)))
+    return ExitCode.SUCCESS
 
 
 def execute_list(arguments: Namespace, states: list[str], limit: int | None) -> ExitCode:

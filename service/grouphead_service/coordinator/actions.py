@@ -67,6 +67,7 @@ class UserActions:
         token: str,
         tags: Collection[str] = (),
         where: Collection[str] = (),
+        words: Collection[str] = (),
     ) -> tuple[list[JobStatus], str]:
         """With the token of the next page. Jobs that come meanwhile shift nothing."""
         if size < 0 or (token and not (token.isascii() and token.isdecimal() and len(token) < 19)):
@@ -82,7 +83,7 @@ class UserActions:
             if all(each.is_met(job.progress.test) for each in conditions)
         ]
         before = int(token or 2**62)
-        ids = self._store.ids(states, owner, before, size + 1, tags, conditions, matches)
+        ids = self._store.ids(states, owner, before, size + 1, tags, conditions, matches, words)
         jobs = [self._jobs.job(job_id) for job_id in ids[:size]]
         statuses = [brief(self._coordinator.status(job)) for job in jobs]
         return statuses, str(jobs[-1].number) if len(ids) > size else ""

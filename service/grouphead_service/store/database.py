@@ -1,6 +1,8 @@
 """The coordinator's state in SQLite. All queries are here."""
 
 import asyncio
+import json
+import re
 import sqlite3
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -38,6 +40,7 @@ class Store:
         self._syncer = ThreadPoolExecutor(1, "store")
         self._last_sync: Future[None] | None = None
         self._database = sqlite3.connect(path or ":memory:")
+        self._database.create_function("name_in", 1, _name_in, deterministic=True)
         try:
             self._database.executescript(
                 "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA foreign_keys = ON;"
@@ -117,10 +120,12 @@ class Store:
         tags: Collection[str] = (),
         where: Collection[Condition] = (),
         running_matches: Collection[int] = (),
+        words: Collection[str] = (),
     ) -> list[str]:
         """Of jobs numbered below `before`, newest first. No states, or no owner, means any.
 
         Running jobs' results are not stored, so the caller numbers those that meet `where`.
+        Each of `words` must be a tag, or a part of the name.
         """
         conditions, values = ["number < ?"], list[object]([before])
         if states:
@@ -132,6 +137,12 @@ class Store:
         for tag in tags:
             conditions.append("EXISTS (SELECT 1 FROM tags WHERE job = number AND tag = ?)")
             values.append(tag)
+        for word in words:
+            conditions.append(
+                "(instr(name_in(record), ?) "
+                "OR EXISTS (SELECT 1 FROM tags WHERE job = number AND tag = ?))"
+            )
+            values += word.casefold(), word
         for each in where:
             conditions.append(
                 "(EXISTS (SELECT 1 FROM results WHERE job = number AND name = ? AND value "
@@ -330,3 +341,9 @@ def _encode(record: Job | Sweep | HostRecord | UserLimits) -> str:
 def _decode(kind: type[_Record], text: str) -> _Record:
     record: _Record = _schema(kind).validate_json(text)
     return record
+
+
+def _name_in(record: str) -> str:
+    """A job's own is the first in its record. SQLite's JSON functions would refuse a NaN there."""
+    match = re.search(r'"name": ?("(?:[^"\\]|\\.)*")', record)
+    return str(json.loads(match[1])).casefold() if match else ""

@@ -126,6 +126,7 @@ class FolderRuns(Runs):
             for job in itertools.starmap(self._status, self._scan().items())
             if (job.state in search.states or not search.states)
             and set(search.tags) <= set(job.tags)
+            and all(w in job.tags or w.casefold() in job.name.casefold() for w in search.words)
             and all(each.is_met(job.progress.test) for each in conditions)
         ]
         jobs.sort(key=lambda job: job.submit_time, reverse=True)
@@ -161,6 +162,8 @@ class FolderRuns(Runs):
             state = State.SUCCEEDED
         elif failure := self._failure(folder):
             state = State.FAILED
+        if state is not State.RUNNING:
+            progress = replace(progress, step=max(progress.step, self._last_step(folder)))
         return JobStatus(
             job_id,
             str(folder.relative_to(self._top.parent if folder == self._top else self._top)),
@@ -185,6 +188,14 @@ class FolderRuns(Runs):
                     said = file.metadata() or {}
                 return BestResult(said["best_output"], float(said["best_value"]), int(said["step"]))
         return None
+
+    def _last_step(self, folder: Path) -> int:
+        """A run that is stopped between two rows of metrics leaves its step in its weights."""
+        with suppress(ValueError, KeyError, OSError):
+            if weights := self._file(folder, transfer.WEIGHTS):
+                with glance_at(weights) as file:
+                    return _whole(int((file.metadata() or {})["step"]))
+        return 0
 
     def _counted_steps(self, folder: Path) -> int:
         """Of a job that counts in epochs."""

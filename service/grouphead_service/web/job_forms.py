@@ -7,11 +7,14 @@ from typing import Any
 from starlette.responses import Response
 
 from grouphead.errors import InputError
+from grouphead.spec.units import parse_duration, parse_size
 from grouphead.spec.yaml_text import format_yaml
 from grouphead_api.v1 import jobs_pb2
+from grouphead_service.calls import limit_or_zero, message
 from grouphead_service.coordinator.actions import UserActions
 from grouphead_service.coordinator.coordinator import Coordinator
 from grouphead_service.errors import BusyError, DeniedError, NotFoundError
+from grouphead_service.jobs.admission import fingerprint
 from grouphead_service.web.runs import Runs, without_defaults
 from grouphead_service.web.visits import Page, Visit, go_to
 
@@ -41,7 +44,10 @@ class JobForms:
         return await _form(visit, 200, text=text, copy=job.id, working_folder=folder)
 
     async def _submit(self, visit: Visit) -> Response:
-        """The form's key keeps a second click from queueing a second job."""
+        """The form's key keeps a second click from queueing a second job.
+
+        A form that the browser went back to has its old key, so what it holds counts too.
+        """
         text = visit.form.get("yaml", "").replace("\r\n", "\n")
         fields = {name: visit.field(name) for name in ("copy", "working_folder", "priority")}
         try:
@@ -52,6 +58,7 @@ class JobForms:
                 priority=visit.number("priority") or 0,
                 key=visit.field("key"),
             )
+            request.key = request.key and fingerprint(request)
             job = await self._actions.submit(visit.caller, request)
         except (InputError, DeniedError, NotFoundError, BusyError) as error:
             line = (isinstance(error, InputError) and error.where and error.where.line) or 0
@@ -66,7 +73,10 @@ class JobForms:
         return go_to(f"/jobs/{job.id}")
 
     async def _resume(self, visit: Visit) -> Response:
-        request = jobs_pb2.ResumeJobRequest(
+        request = message(
+            jobs_pb2.ResumeJobRequest,
+            time_limit=limit_or_zero(parse_duration, visit.field("time_limit") or None),
+            host_memory=limit_or_zero(parse_size, visit.field("host_memory") or None),
             job_id=visit.job_id,
             workers=visit.number("workers"),
             max_iter=visit.number("max_iter"),

@@ -13,7 +13,7 @@ from grouphead.spec.solver import goal_by_name
 from grouphead_service import comparison, transfer
 from grouphead_service.auth.tokens import Caller
 from grouphead_service.errors import NotFoundError
-from grouphead_service.status import JobStatus, State
+from grouphead_service.status import JobStatus, State, unknown_results
 from grouphead_service.sweep_status import SweepStatus
 from grouphead_service.web import figures
 from grouphead_service.web.downloads import Tail, read_tail, send_file, shown_as
@@ -54,8 +54,12 @@ class JobPages:
         query, state, jobs, after, problem = visit.query("q"), visit.query("state"), (), "", ""
         if re.fullmatch("s?[0-9a-f]{12}", query):
             return go_to(f"/{'sweeps' if query[0] == 's' else 'jobs'}/{query}")
+        hints: list[str] = []
         try:
-            jobs, after = await self._runs.find(_search(query, state, visit.query("after")))
+            search = _search(query, state, visit.query("after"))
+            jobs, after = await self._runs.find(search)
+            if search.where and not jobs:
+                hints = unknown_results(search.where, (await self._runs.find(Search()))[0])
         except InputError as error:
             problem = str(error)
         is_front = not (query or state or visit.query("after"))
@@ -68,6 +72,7 @@ class JobPages:
             after=after,
             is_later=bool(visit.query("after")),
             problem=problem,
+            hints=hints,
             summary=self._summary and self._summary(),
             sweeps=await self._sweeps(visit.caller) if is_front and self._sweeps else (),
         )
@@ -174,12 +179,14 @@ def _search(query: str, state: str, after: str) -> Search:
     terms = re.sub(r"\s*([<>]=?)\s*", r"\1", query[:1000]).split()
     if len(terms) > _SEARCH_TERMS:
         raise InputError(f"a search takes up to {_SEARCH_TERMS} terms")
-    owner, tags, where = "", [], []
+    owner, tags, where, words = "", [], [], []
     for term in terms:
         if term.startswith("owner:"):
             owner = term.removeprefix("owner:")
         elif re.search("[<>]", term):
             where.append(term)
-        else:
+        elif term.startswith("tag:"):
             tags.append(term.removeprefix("tag:"))
-    return Search([State(state)] if state else [], owner, tags, where, after)
+        else:
+            words.append(term)
+    return Search([State(state)] if state else [], owner, tags, where, after, words)

@@ -23,13 +23,17 @@ _DECISIVE = ("type", "base_lr", "max_iter", "epochs")
 
 @dataclass(frozen=True)
 class Search:
-    """Which jobs to list. `after` is the token of a later page."""
+    """Which jobs to list. `after` is the token of a later page.
+
+    Each of `words` is a tag, or a part of the name in either case.
+    """
 
     states: Sequence[State] = ()
     owner: str = ""
     tags: Sequence[str] = ()
     where: Sequence[str] = ()
     after: str = ""
+    words: Sequence[str] = ()
 
 
 class Runs(Protocol):
@@ -75,7 +79,7 @@ class ClusterRuns:
         while len(jobs) < PAGE_JOBS and (after or not jobs):
             page = min(_JOBS_AT_A_TIME, PAGE_JOBS - len(jobs)), after
             found, after = self._actions.page(
-                search.states, search.owner, *page, search.tags, search.where
+                search.states, search.owner, *page, search.tags, search.where, search.words
             )
             if not found:
                 break

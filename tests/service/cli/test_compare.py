@@ -6,6 +6,7 @@ import safetensors.numpy
 
 from grouphead.errors import InputError
 from grouphead_service.cli.comparing import compare
+from grouphead_service.cli.output import printable
 from tests.service.staged_sweeps import complete, submit_sweep, sweep_request
 from tests.service.staging import Host
 
@@ -85,3 +86,17 @@ def test_a_sweep_compares_with_a_folder_and_keeps_its_settings_private(server, t
         assert [row.as_json()["settings"] for row in compare(words, bob, None, None).rows] == [
             {}
         ] * 2
+
+
+def test_text_cannot_reverse_what_follows_it_in_a_terminal():
+    assert printable("a\u202eb\u2066\x1b\u05d0") == "a\\u202eb\\u2066\\x1b\u05d0"
+
+
+def test_a_variable_that_only_one_run_sets_gets_no_column(tmp_path):
+    for name, variables in {"a": {"ONE": "1", "TWO": "1"}, "b": {"TWO": "2"}, "c": {}}.items():
+        write_run(tmp_path / name, 0.1, loss=1)
+        (tmp_path / name / "job.yaml").write_text(
+            json.dumps({"environment": {"variables": variables}})
+        )
+    header = compare(["."], None, None, None).table().splitlines()[0]
+    assert header.split()[-2:] == ["test:loss", "environment.variables.TWO"]

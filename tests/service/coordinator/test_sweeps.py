@@ -7,6 +7,7 @@ import pytest
 from grouphead.errors import InputError
 from grouphead_api.v1.cluster_pb2 import GetAssignmentRequest
 from grouphead_service import DeniedError, NotFoundError, limits
+from grouphead_service.cli.main import main
 from grouphead_service.coordinator.halver import Halver
 from grouphead_service.jobs import lifecycle
 from grouphead_service.store import database
@@ -213,3 +214,24 @@ def test_a_trial_that_used_up_its_time_counts_as_finished(server, monkeypatch, i
         assert (status.state, status.best.value) == ("succeeded", 0.5)
     else:
         assert (status.state, "within its time limit" in status.error) == ("failed", True)
+
+
+def test_commands_take_what_the_tables_show(server, capsys):
+    sweep, (good, poor, waiting) = submit_sweep(server, sweep_request(1, 2, 3, halving=HALVING))
+    host = Host(server, devices=["cpu"])
+    complete(host, good, (10, 0.7), (30, 0.8), (90, 0.9))
+    evaluate(host, poor, (10, 0.1))
+    stop_when_told(server, host, poor, 12)
+
+    def run(*words):
+        assert main([*words, "--address", server.address, "--token", server.tokens["ann"]]) == 0
+        said = capsys.readouterr()
+        return [line.split()[0] for line in said.out.splitlines()[1:]], said.err
+
+    run("priority", sweep, "3")
+    assert [server.client.status(job).priority for job in (good, waiting)] == [0, 3]
+    server.client.cancel(waiting, force=True)
+    assert run("list", "--state", "halved") == ([poor], "")
+    assert run("list", "--state", "timed out") == ([], "")
+    assert run("list", "--where", "test:accuracy>0.5") == ([good], "")
+    assert 'did you mean "accuracy"?' in run("list", "--where", "acuracy>0.5")[1]

@@ -44,6 +44,7 @@ def test_each_run_has_the_state_that_its_files_show(reader, top):
     write_run(top / "a/done", trained=4, rate=0.5)
     write_run(top / "early", 2, 2, {"finished_early": "true"})
     write_run(top / "stopped", 2, 2)
+    write_run(top / "between", 2, 3)
     log = "10:00 INFO rank 0 of 1\n10:01 INFO failed\n  File a.py\nValueError: oops\nand more\n"
     (write_run(top / "broken", 1) / "logs/rank-0.log").write_text(log)
     (write_run(top / "odd") / "job.yaml").write_bytes(b"\0[")
@@ -53,11 +54,13 @@ def test_each_run_has_the_state_that_its_files_show(reader, top):
         "a/done": "succeeded 4 of 4 0.25 accuracy 0.5",
         "early": "succeeded 2 of 4 · stopped early",
         "stopped": "cancelled 2 of 4",
+        "between": "cancelled 3 of 4",
         "broken": "failed ValueError: oops",
         "live": "running 3 of 4 · 1 s left",
         "odd": "cancelled 4 steps",
     }.items():
-        assert f"{name} {jobs[name]} {shown}" in text
+        assert f"{name} {shown}" in text
+        assert jobs[name] not in text
     for tab in "", "/logs", "/net", "/settings", "/files":
         assert {reader.get(f"/jobs/{jobs[name]}{tab}").status for name in ("odd", "broken")} == {
             200

@@ -143,6 +143,23 @@ def test_a_fault_in_a_submitted_job_is_shown_at_its_line_and_the_text_is_kept(se
     fields = {name: form.field(name) for name in ("yaml", "copy", "key")}
     places = {ann.post("/submit", **fields).headers["location"] for _ in range(2)}
     assert (len(places), len(list(server.client.jobs()))) == (1, 2)
+    changed = fields | {"yaml": fields["yaml"].replace("base_lr: 0.1", "base_lr: 0.2")}
+    assert ann.post("/submit", **changed).headers["location"] not in places
+
+
+def test_a_resume_takes_new_limits_and_a_search_finds_names(server, visit):
+    ann = visit("ann")
+    job = ann.post(
+        "/submit", yaml=JOB.format(name="a", rate=0.1).replace("name: a", "name: Snäp-1")
+    )
+    job, _ = job.headers["location"].removeprefix("/jobs/"), submit(ann, "other")
+    assert re.findall('id="job-(.*?)"', ann.get("/?q=sn%C3%84p").source) == [job]
+    server.client.cancel(job)
+    for size in "much", "99999999T":
+        assert ann.post(f"/jobs/{job}/resume", host_memory=size).status == 400
+    assert ann.post(f"/jobs/{job}/resume", time_limit="2h", host_memory="1G").status == 303
+    resources = server.client.settings(job)["resources"]
+    assert (resources["time_limit"], resources["host_memory"]) == (7200, 1 << 30)
 
 
 def test_an_admin_makes_users_and_limits_them(server, visit):

@@ -122,10 +122,19 @@ def _import_failure(error: BaseException, module: str, python_path: Sequence[str
     return f'cannot import "{module}": {describe_failure(error)}'
 
 
+_UPLOADED = re.compile(r"/attempt-[^/]+/inputs(/|$)")
+"""Where an agent puts a job's files, for as long as it runs."""
+
+
 def _searched(module: str, python_path: Sequence[str]) -> str:
     *packages, last = module.split(".")
     nearby = [file.stem for each in python_path for file in Path(each, *packages).glob("*.py")]
     fix = suggest(last, nearby)
+    if not fix.endswith("?") and any(_UPLOADED.search(each) for each in python_path):
+        return (
+            f" among the job's uploaded files; add {module.replace('.', '/')}.py with --include, "
+            "or to the request's inputs, or list its package in environment.packages"
+        )
     if not fix.endswith("?"):
         home = "there" if python_path else "in a folder on PYTHONPATH"
         fix = f"put {module.replace('.', '/')}.py {home}, or install its package"

@@ -110,10 +110,10 @@ def add_list_arguments(parser: ArgumentParser) -> None:
 
 def execute_list(arguments: Namespace) -> ExitCode:
     from grouphead_service.cli import results, sweeps
-    from grouphead_service.status import Condition
+    from grouphead_service.status import Condition, unknown_results
 
     tags = options.names(",".join(arguments.tag))
-    states = " ".join(arguments.state).replace(",", " ").split()
+    states = " ".join(arguments.state).replace("timed out", "timed-out").replace(",", " ").split()
     limit = arguments.limit or (None if arguments.all or arguments.json else _TABLE_ROWS)
     if arguments.sweeps:
         if tags or arguments.where:
@@ -123,6 +123,10 @@ def execute_list(arguments: Namespace) -> ExitCode:
         found = client.jobs(states=states, owner=arguments.owner, tags=tags, where=arguments.where)
         jobs = [*itertools.islice(found, limit)]
         has_more = arguments.limit is None and next(found, None) is not None
+        if arguments.where and not jobs:
+            newest = itertools.islice(client.jobs(), _TABLE_ROWS)
+            for hint in unknown_results(arguments.where, newest):
+                output.notice(hint)
     if arguments.json:
         output.print_json([results.as_json(job) for job in jobs])
         return ExitCode.SUCCESS
@@ -257,8 +261,11 @@ def add_priority_arguments(parser: ArgumentParser) -> None:
 
 
 def execute_priority(arguments: Namespace) -> ExitCode:
-    from grouphead_service.cli import results
+    from grouphead_service.cli import results, sweeps
+    from grouphead_service.sweep_status import is_sweep_id
 
+    if is_sweep_id(arguments.id):
+        return sweeps.execute_priority(arguments)
     with options.connect(arguments) as client:
         status = client.set_priority(arguments.id, arguments.priority)
     place = status.waiting and status.waiting.place

@@ -30,7 +30,7 @@ class ChartAxis:
     @classmethod
     def linear(cls, low: float, high: float, pixels: int, least_step: float = 0) -> Self:
         if high - low <= 1e-6 * abs(high):
-            low, high = sorted((0, 2 * high or 1))
+            low, high = sorted((0, min(2 * high or 1, 1) if high <= 1 else 2 * high))
         rough = (high - low) / (_MAX_TICKS - 1)
         unit = 10.0 ** math.floor(math.log10(rough))
         step = max(least_step, next(unit * each for each in (1, 2, 5, 10) if unit * each >= rough))
