@@ -43,6 +43,7 @@ def assert_same(got, want, tolerance):
 
 
 @pytest.mark.parametrize("seed", range(60))
+@pytest.mark.slow
 def test_random_nets_agree_under_any_switches(seed):
     net, keep = random_net(seed)
     phase = Phase.TEST if seed % 4 == 3 else Phase.TRAIN

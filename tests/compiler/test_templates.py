@@ -133,5 +133,6 @@ def test_layers_do_not_pin_a_length_that_no_weight_fixes():
                 with suppress(InputError):
                     lower(nodes, dict(zip(incoming, larger, strict=True)), plan)
                     pinning.add(case.type)
-    # Its stochastic pooling loops over a window that grows with the image.
-    assert pinning <= {"SPP"}
+    # SPP's stochastic pooling loops over a window that grows with the image. The formula slices an
+    # axis and divides by its length, each of which pins it in any traced code.
+    assert pinning <= {"SPP", "Expression"}

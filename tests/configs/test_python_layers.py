@@ -109,6 +109,7 @@ def test_a_job_learns_on_a_gpu(job, tmp_path):
     assert accuracy_of(FOLDER / job, tmp_path, "--device", "cuda", env=env) >= 0.94
 
 
+@pytest.mark.slow
 def test_all_kinds_mix_in_one_net_on_two_gpus(two_gpus, tmp_path):
     layers = [
         example("linear", param_str="6"),

@@ -73,6 +73,7 @@ def one_layer(folder, each):
 
 
 @pytest.mark.parametrize("each", CASES, ids=str)
+@pytest.mark.slow
 def test_onnxruntime_gives_our_outputs(each, tmp_path):
     files, net, inputs = one_layer(tmp_path, each)
     (path,) = grouphead.export(out=tmp_path / "net.onnx", to="onnx", **files).files
@@ -101,6 +102,7 @@ def opencv_computes(each):
 
 
 @pytest.mark.parametrize("each", [each for each in CASES if each.type not in _ONLY_OURS], ids=str)
+@pytest.mark.slow
 def test_a_caffe_export_gives_our_outputs(each, tmp_path, caplog):
     files, net, inputs = one_layer(tmp_path, each)
     written, want = grouphead.export(out=tmp_path, to="caffe", **files).files, net.forward(inputs)

@@ -186,7 +186,7 @@ def test_a_killed_serve_takes_its_workers_and_resumes_past_a_torn_checkpoint(clu
     assert cluster.serve(*flags).token == token
     status = check(job)
     assert status.attempt == 2
-    assert "step-000003.safetensors is damaged" in status.notices[0]
+    assert sum("step-000003.safetensors is damaged" in each for each in status.notices) == 1
 
 
 @slow

@@ -109,6 +109,7 @@ def test_a_tensor_that_overruns_its_buffer_is_refused(backend):
 
 
 @pytest.mark.parametrize("case", ONE_OF_EACH, ids=lambda case: case.name)
+@pytest.mark.slow
 def test_launches_replay_from_a_graph(backend, monkeypatch, case):
     """A capture fails if a launch allocates, waits or copies to or from the host."""
     bind, stream = backend.bind, backend.device.stream

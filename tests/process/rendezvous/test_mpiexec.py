@@ -142,6 +142,7 @@ def test_a_rank_that_is_killed_takes_the_other_along(tiny):
     wait_until_gone(event["pid"] for event in tiny.events(4))
 
 
+@pytest.mark.slow
 def test_each_rank_is_bound_to_its_gpu_before_a_builder_runs(tiny, emulated_gpus):
     machine = emulated_gpus(3)
     tiny.write_layer(at_step_3=ranks.TELL_DEVICE)

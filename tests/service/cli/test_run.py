@@ -75,6 +75,7 @@ def test_mpi_over_tcp_gets_its_addresses_through_the_coordinator(tiny):
     assert first.isdisjoint(second)
 
 
+@pytest.mark.slow
 def test_proxy_settings_do_not_divert_loopback_calls(tiny):
     with socket.create_server(("127.0.0.1", 0)) as proxy:
         address = f"http://127.0.0.1:{proxy.getsockname()[1]}"

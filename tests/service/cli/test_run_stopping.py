@@ -25,9 +25,8 @@ def terminate_every_process(tiny, process):
             each.terminate()
 
 
-@pytest.mark.parametrize(
-    "interrupt", [ctrl_c, pytest.param(terminate_every_process, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("interrupt", [ctrl_c, terminate_every_process])
+@pytest.mark.slow
 def test_a_signal_checkpoints_and_says_how_to_go_on(tiny, interrupt):
     tiny.write_layer(at_step_3="tell()")
     with tiny.start("--set", ENDLESS, "--json") as process:

@@ -12,12 +12,13 @@ data:
   train:
     format: image_folder
     path: photos # A folder for each class. Put your own pictures in place of the drawn ones.
+    transform: {crop_size: 128} # Quicker than the model's own 224, which suits real photos better.
     augment: [{random_resized_crop: {scale: [0.5, 1]}}, mirror, {color_jitter: 0.2}]
   test: {split: 0.2} # A fifth of each class is held out.
-batch_size: 32
+batch_size: 16
 solver:
   type: AdamW
-  base_lr: 5e-4
+  base_lr: 1e-3
   weight_decay: 0.01
   lr_policy: cosine
   epochs: 10

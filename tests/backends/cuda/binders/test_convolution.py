@@ -32,6 +32,7 @@ def forward(samples=2):
 
 
 @pytest.mark.parametrize("case", CONVOLUTIONS, ids=lambda case: case.name)
+@pytest.mark.slow
 def test_own_kernels_match_the_oracle(cuda_device, monkeypatch, case):
     monkeypatch.setattr(cudnn_plans, "build_plans", lambda *_: iter(()))
     Trial(open_backend(cuda_device), case).check(seed=0)
