@@ -15,13 +15,11 @@ from grouphead.formats.yaml_layers import read_layers
 from grouphead.spec.base import Name, Origin, PositiveCount, Repeated, Spec
 from grouphead.spec.documents import Document, from_python
 from grouphead.spec.files import absolute_path, expand_path
-from grouphead.spec.net import LayerSpec, ModelInfo, NetSpec
+from grouphead.spec.net import HUB_SCHEME, LayerSpec, ModelInfo, NetSpec
 from grouphead.spec.validation import validate
 
 if TYPE_CHECKING:
     from grouphead.formats.pretrained_model import Pretrained
-
-_HUB = "hf://"
 
 _Value = TypeVar("_Value")
 _REMEMBERED: ContextVar[dict[Hashable, Any] | None] = ContextVar("remembered", default=None)
@@ -65,7 +63,7 @@ def once(key: Hashable, make: Callable[[], _Value]) -> _Value:
 
 def names_model(written: str, folder: Path = Path()) -> bool:
     """Whether it names a pretrained model, and not a net file or an output folder."""
-    if written.lower().startswith(_HUB) or written.lower().endswith(".onnx"):
+    if written.lower().startswith(HUB_SCHEME) or written.lower().endswith(".onnx"):
         return True
     path = expand_path(written, folder)
     return os.path.lexists(path / "config.json") and not os.path.lexists(path / "job.yaml")
@@ -123,8 +121,8 @@ def read_pretrained(
 
 def _source(written: str, origin: Origin, folder: Path) -> str:
     """A hub's address, or the absolute path of a folder or an ONNX file."""
-    if written.lower().startswith(_HUB):
-        return _HUB + written[len(_HUB) :]
+    if written.lower().startswith(HUB_SCHEME):
+        return HUB_SCHEME + written[len(HUB_SCHEME) :]
     path = input_path(written, origin, folder)
     if os.path.lexists(path / "job.yaml") and not os.path.lexists(path / "config.json"):
         advice = (
@@ -140,7 +138,9 @@ def _source(written: str, origin: Origin, folder: Path) -> str:
     else:
         name = written.partition("huggingface.co/")[2] or written.removeprefix("hf:").lstrip("/")
         is_a_name = name.count("/") == 1 and name[0] not in ".~" and path.suffix != ".onnx"
-        hint = f'for a model on the hub, write "{_HUB}{name}"' if is_a_name else "check the path"
+        hint = (
+            f'for a model on the hub, write "{HUB_SCHEME}{name}"' if is_a_name else "check the path"
+        )
         advice = f"does not exist; {hint}"
     raise InputError(f'"{written}" {advice}', origin.locate())
 

@@ -16,6 +16,7 @@ from grouphead.spec.patterns import require_match
 
 PhaseName = Lower[Literal["train", "test"]]
 
+HUB_SCHEME = "hf://"
 MAX_LAYERS = 10_000
 # The keys that a layer of any type may have in YAML. All its other keys are options.
 LAYER_KEYS = (

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from grouphead.errors import InputError, Location
 from grouphead.formats.tensor_files import Tensors, glance_at
 from grouphead.spec.files import expand_path, read_text, require_folder
+from grouphead.spec.net import HUB_SCHEME
 
-SCHEME = "hf://"
 CONFIG, PREPROCESSOR, WEIGHTS = "config.json", "preprocessor_config.json", "model.safetensors"
 SMALL_FILES = (
     CONFIG,
@@ -105,11 +105,13 @@ class Repository:
 def open_repository(source: str, where: Location | None) -> Repository:
     """Of a model on the hub, this fetches only the small files."""
     repository = Repository(source, where, expand_path(source))
-    if not source.startswith(SCHEME):
+    if not source.startswith(HUB_SCHEME):
         require_folder(repository.folder, where)
         return repository
-    if not (address := _ADDRESS.fullmatch(source.removeprefix(SCHEME))):
-        raise repository.error(f"write it as {SCHEME}OWNER/NAME, or {SCHEME}OWNER/NAME@REVISION")
+    if not (address := _ADDRESS.fullmatch(source.removeprefix(HUB_SCHEME))):
+        raise repository.error(
+            f"write it as {HUB_SCHEME}OWNER/NAME, or {HUB_SCHEME}OWNER/NAME@REVISION"
+        )
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
