@@ -10,7 +10,7 @@ import sys
 import numpy as np
 import pytest
 
-from grouphead_service.agent.pmi import MpiWorld, PmiServer
+from grouphead.host.pmi import MpiWorld, PmiServer
 from tests import commands
 
 _PROLOGUE = """

@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Self
 
 from grouphead.errors import InputError
+from grouphead.host.pmi import MpiWorld
 from grouphead_api.v1 import cluster_pb2
 from grouphead_service import transfer
 from grouphead_service.agent import keeper
 from grouphead_service.agent.attempt_client import AttemptClient
-from grouphead_service.agent.pmi import MpiWorld
 from grouphead_service.transfer import File
 
 _PREFIX = "attempt-"

@@ -1,6 +1,5 @@
 """What the operator of an agent chooses: the host's name, its network interface, and an account."""
 
-import ipaddress
 import math
 import os
 import pwd
@@ -8,8 +7,7 @@ import re
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,7 +16,6 @@ import psutil
 
 from grouphead.errors import InputError, suggest
 from grouphead.host.devices import HostDevice
-from grouphead.host.environment import LOOPBACK
 from grouphead_api.v1.cluster_pb2 import DeviceUse
 from grouphead_service.agent import keeper
 from grouphead_service.agent.fork_server import ForkServer
@@ -88,22 +85,3 @@ def checked_interface(name: str) -> str:
     if name not in (known := psutil.net_if_addrs()):
         raise InputError(f'--interface: this host has no "{name}"; {suggest(name, known)}')
     return name
-
-
-def interface_towards(hosts: Iterable[str]) -> str:
-    """The interface that leads to the first of `hosts` that is elsewhere, or else loopback."""
-    interfaces = {
-        each.address.partition("%")[0]: name
-        for name, addresses in psutil.net_if_addrs().items()
-        for each in addresses
-    }
-    for host in hosts:
-        with suppress(OSError, KeyError):
-            family, kind, _, _, address = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
-            with socket.socket(family, kind) as probe:
-                # This only consults the routes. Nothing is sent.
-                probe.connect(address)
-                own = probe.getsockname()[0]
-            if not ipaddress.ip_address(own).is_loopback:
-                return interfaces[own]
-    return LOOPBACK

@@ -24,9 +24,9 @@ from typing import IO, Any
 from grouphead.errors import TrainingError
 from grouphead.host.devices import HostDevice
 from grouphead.host.environment import LOOPBACK, MPICH_SETTINGS, worker_environment
+from grouphead.host.pmi import MpiWorld, PmiServer
 from grouphead.host.scripts import ScriptPlace
 from grouphead_service.agent import keeper
-from grouphead_service.agent.pmi import MpiWorld, PmiServer
 from grouphead_service.agent.process import describe_exit
 from grouphead_service.agent.script_meetings import Arrival, Meetings
 

@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING
 
 from grouphead.errors import GroupheadError, InputError
 from grouphead.host.environment import LOOPBACK, worker_environment
+from grouphead.host.pmi import MpiWorld, PmiServer
+from grouphead.host.routes import interface_towards
 from grouphead.runs.takeover import PendingStart
 from grouphead.spec.environment import Environment
 from grouphead.spec.job import JobSpec
@@ -22,9 +24,8 @@ from grouphead_api.v1 import cluster_pb2 as cluster
 from grouphead_service import transfer
 from grouphead_service.addresses import Address
 from grouphead_service.agent.attempt_client import AttemptClient
-from grouphead_service.agent.host import AgentSettings, account_environment, interface_towards
+from grouphead_service.agent.host import AgentSettings, account_environment
 from grouphead_service.agent.isolation.memory import MemoryLimit
-from grouphead_service.agent.pmi import MpiWorld, PmiServer
 from grouphead_service.agent.process import Exit, ProcessSpec, run_process
 from grouphead_service.errors import StaleAttemptError
 from grouphead_service.tasks import in_background, race, task_group

@@ -1,5 +1,6 @@
 """Collectives between CPU workers, through MPI."""
 
+import ctypes
 import re
 import time
 from collections.abc import Callable, Sequence
@@ -36,8 +37,9 @@ class MpiCommunicator:
     """
 
     def __init__(self) -> None:
-        MPI.Init_thread(MPI.THREAD_SERIALIZED)
+        _call("MPI_Init_thread", None, None, MPI.THREAD_SERIALIZED, ctypes.byref(ctypes.c_int()))
         self._world = MPI.COMM_WORLD
+        self._world.Set_errhandler(MPI.ERRORS_RETURN)
         self.rank = self._world.Get_rank()
         self.size = self._world.Get_size()
         self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="mpi")
@@ -60,7 +62,7 @@ class MpiCommunicator:
     def close(self) -> None:
         self.wait()
         self._thread.shutdown()
-        MPI.Finalize()
+        _call("MPI_Finalize")
 
     def _start(self, collective: Collective, size_in_bytes: int) -> None:
         self._deferred.append(collective)
@@ -76,6 +78,15 @@ class MpiCommunicator:
 def world() -> MpiCommunicator:
     """The process's one communicator, which a rendezvous may have made already."""
     return MpiCommunicator()
+
+
+def _call(name: str, *arguments: object) -> None:
+    """mpi4py keeps the GIL while MPI starts and ends, though both wait for the other ranks.
+
+    That would halt the thread that holds the deadlines, and a PMI server in this process.
+    """
+    if code := ctypes.CDLL(MPI.__file__)[name](*arguments):
+        raise TrainingError(f"{name} failed with MPI's error {code}")
 
 
 def _run(collectives: Sequence[Collective]) -> None:
