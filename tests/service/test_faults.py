@@ -150,6 +150,32 @@ def test_an_agent_that_is_told_to_stop_hands_back_its_job(cluster, held, check):
 
 
 @slow
+def test_no_step_is_lost_when_all_stop_at_once_and_return_with_a_new_token(cluster, held, check):
+    flags = "--no-agent", "--restarts", "0", "--agent-token-file", cluster.folder / "given"
+
+    def serve(token):
+        flags[-1].write_text(token)
+        cluster.serve(*flags)
+
+    serve(old := "0123456789abcdef" * 2)
+    agent = cluster.start_agent("a", old, "--cpu-workers", "1")
+    held.write_layer(at_step_3="tell(shared_memory=[]); hold(); threading.Event().wait(1)")
+    job = held.submit_and_hold(cluster, ONE_WORKER)
+    assert kill(cluster.coordinator, signal.SIGTERM) == 0
+    agent.terminate()
+    until(lambda: "waiting for this host's jobs" in cluster.log("a"))
+    serve(new := "fedcba9876543210" * 2)
+    cluster.reach(job.id, lambda job: "is leaving" in history(job))
+    held.release()
+    assert agent.wait(PATIENCE) == 0
+    queued = cluster.client.status(job.id)
+    assert (queued.state, queued.checkpoint_step > 3) == ("queued", True)
+    held.hold.touch()
+    cluster.start_agent("a", new, "--cpu-workers", "1")
+    assert check(job.id).attempt == 2
+
+
+@slow
 def test_a_job_carries_on_while_its_coordinator_is_killed_and_frozen(cluster, held, check):
     with_agents(cluster, *SHORT_HOST_TIMEOUT)
     job = held.submit(cluster)

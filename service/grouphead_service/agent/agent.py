@@ -21,7 +21,7 @@ from grouphead_service.tasks import in_background, task_group, wait_at_most
 
 _LOG = logging.getLogger("grouphead_service")
 
-_ATTACHED = "attached"
+_ALIVE, _ATTACHED = "alive", "attached"
 _MEASURE_SECONDS = 2.0
 _HEARTBEAT_SECONDS = 1.0
 _NAME_TAKEN_SECONDS = 30.0
@@ -65,7 +65,7 @@ class Agent:
         """However it ends, the workers are gone by then."""
         async with (
             self._endpoint.aio_channel() as channel,
-            in_background(self._keep_measuring()),
+            in_background(self._keep_measuring(), self._keep_showing_life()),
             task_group() as tasks,
         ):
             service = cluster_pb2_grpc.AgentServiceStub(channel)
@@ -128,7 +128,8 @@ class Agent:
             changed.clear()
             try:
                 yield await self._report()
-                self._show_health()
+                if self.attached.is_set() and self._trouble is None:
+                    self._touch(_ATTACHED)
             except Exception as error:
                 # gRPC would only cancel the call, and drop the cause.
                 self._fault = error
@@ -178,11 +179,17 @@ class Agent:
             if device.uuid is not None and device.uuid not in ours:
                 offer.busy_with = self._host.busy_with(device)
 
-    def _show_health(self) -> None:
-        """An agent has no port, so a health check looks at the age of this file."""
-        if self._host.work_folder and self.attached.is_set() and self._trouble is None:
+    async def _keep_showing_life(self) -> None:
+        """With or without a coordinator, whose absence is no reason to kill an agent's jobs."""
+        while self._host.work_folder:
+            self._touch(_ALIVE)
+            await asyncio.sleep(_HEARTBEAT_SECONDS)
+
+    def _touch(self, name: str) -> None:
+        """An agent has no port, so a health check looks at the age of a file."""
+        if self._host.work_folder:
             with suppress(OSError):
-                (self._host.work_folder / _ATTACHED).touch()
+                (self._host.work_folder / name).touch()
 
     def _note_contact(self) -> None:
         if self._trouble or not self.attached.is_set():

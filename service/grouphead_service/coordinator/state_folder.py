@@ -24,6 +24,7 @@ _LOG = logging.getLogger("grouphead_service")
 ADMIN_TOKEN = "admin.token"
 
 _SESSION_KEY = "session.key"
+_GIVEN_AGENT_TOKEN = "agent-token-file"
 _SHORTEST_TOKEN = 32
 _NETWORK_FILE_SYSTEMS = re.compile(
     r"nfs4?|cifs|smb3|lustre|gpfs|beegfs|ceph|afs|fuse\.(sshfs|glusterfs|ceph-fuse)"
@@ -57,6 +58,25 @@ async def publish_admin_token(coordinator: Coordinator, folder: Path) -> None:
     _write_secret(folder / ADMIN_TOKEN, secret)
 
 
+def accept_agent_token(coordinator: Coordinator, path: Path) -> None:
+    """Earlier ones stay valid, since agents that are being replaced must send their checkpoints."""
+    tokens, fix = coordinator.tokens, "make a new one with `openssl rand -hex 32`"
+    tokens.adopt(secret := _read_token(path, fix), _GIVEN_AGENT_TOKEN, Role.AGENT)
+    if (caller := tokens.identify(secret)) is None:
+        # Users still need the coordinator, and other agents may have other tokens.
+        _LOG.warning('the token in "%s" has been revoked, and stays so; %s', path, fix)
+        return
+    if caller.role is not Role.AGENT:
+        raise InputError(f'"{path}" holds the {caller.role} token of "{caller.name}"; {fix}')
+    for token in tokens.valid():
+        if token.name == _GIVEN_AGENT_TOKEN and token.id != caller.token_id:
+            _LOG.warning(
+                "an earlier token of --agent-token-file is still valid; once no agent uses it, "
+                "run `grouphead token revoke %s`",
+                token.id,
+            )
+
+
 def session_key(folder: Path) -> bytes:
     """It signs the dashboard's cookies, which thus outlast a restart."""
     if not (path := folder / _SESSION_KEY).exists():
@@ -88,11 +108,11 @@ def _write_secret(path: Path, secret: str) -> None:
     part.replace(path)
 
 
-def _read_token(path: Path) -> str:
+def _read_token(path: Path, fix: str = "delete it, and a new token is written") -> str:
     secret = read_text(path).strip()
     if len(secret) < _SHORTEST_TOKEN or not secret.isascii() or len(secret.split()) > 1:
         raise InputError(
             f'"{path}" must hold one word of at least {_SHORTEST_TOKEN} random ASCII characters; '
-            "delete it, and a new token is written"
+            + fix
         )
     return secret

@@ -122,8 +122,9 @@ class HostTable:
 
     def give_up(self, member: KnownHost) -> None:
         """Gives up a host's agent, and the workers that it had."""
-        for job in self._jobs.running_on(member.host.name):
-            self._jobs.change(lifecycle.host_lost(job, member.host.name, member.is_recalled))
+        name, was_leaving = member.host.name, member.condition.is_leaving
+        for job in self._jobs.running_on(name):
+            self._jobs.change(lifecycle.host_lost(job, name, member.is_recalled, was_leaving))
         member.heard = None
         self.detach(member)
         self.reschedule()

@@ -148,8 +148,10 @@ def released(job: Job, host: str) -> Job:
     return _ended(job) if all(worker.released for worker in job.workers) else job
 
 
-def host_lost(job: Job, host: str, with_coordinator: bool = False) -> Job:
-    """The job is not to blame for a host that went with the coordinator, or before it began.
+def host_lost(
+    job: Job, host: str, with_coordinator: bool = False, was_leaving: bool = False
+) -> Job:
+    """The job is excused if the host went with the coordinator, on request, or before it began.
 
     Nobody knows when the first kind went, so the attempt is charged only for the work it saved.
     """
@@ -157,7 +159,8 @@ def host_lost(job: Job, host: str, with_coordinator: bool = False) -> Job:
         return job
     if with_coordinator:
         job = _with_attempt(job, end_time=job.attempt.saved_time or job.attempt.start_time)
-    if with_coordinator or (job.failure is None and all(each.pid is None for each in workers)):
+    is_blameless = was_leaving or all(each.pid is None for each in workers)
+    if with_coordinator or (job.failure is None and is_blameless):
         job = _with_attempt(job, is_excused=True)
     failure = Failure(FailureKind.LOST, f'the worker was lost with the agent on "{host}"')
     for worker in workers:

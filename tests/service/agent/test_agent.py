@@ -15,6 +15,7 @@ from grouphead_service.agent.agent import Agent
 from grouphead_service.agent.host import AgentSettings
 from grouphead_service.tasks import race
 from tests import commands
+from tests.service.cluster import until
 from tests.service.staging import SECONDS, Staging
 from tests.service.tiny_jobs import job_spec, wait_until_gone
 
@@ -49,7 +50,7 @@ def agent_of(server, devices=(CPU,), **settings):
             stop.append(True)
     with suppress(DeniedError):
         running.result()
-    assert {path.name for path in work.iterdir()} <= {"attached"}
+    assert {path.name for path in work.iterdir()} <= {"alive", "attached"}
 
 
 def worker_of(server, job):
@@ -79,6 +80,18 @@ def test_workers_are_killed_when_the_coordinator_stays_away(server):
         wait_until_gone([first.pid])
         server.start()
         assert "lost the coordinator" in server.reach(job, lambda job: job.attempt == 2).notices[0]
+
+
+def test_an_agent_shows_that_it_lives_while_the_coordinator_is_away(server, tmp_path, monkeypatch):
+    monkeypatch.setattr("grouphead_service.agent.agent._HEARTBEAT_SECONDS", 0.02)
+    server.stop()
+    with agent_of(server):
+        for _ in range(2):
+            until((alive := tmp_path / "work/alive").exists)
+            alive.unlink()
+        assert not (tmp_path / "work/attached").exists()
+        server.start()
+        until((tmp_path / "work/attached").exists)
 
 
 def test_an_agent_whose_token_is_revoked_ends_with_its_workers(server):

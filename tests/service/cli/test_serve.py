@@ -35,6 +35,8 @@ from tests.service.tiny_jobs import HeldJob
         ("--run-as no-such-account", "no account"),
         ("--host-timeout 1", "2 or more"),
         ("--state text", 'cannot use "'),
+        ("--agent-token-file text", "at least 32"),
+        ("--agent-token-file missing", "missing"),
     ],
 )
 def test_bad_input_exits_2(tmp_path, monkeypatch, capsys, flags, message):

@@ -127,6 +127,21 @@ def test_a_host_that_leaves_hands_back_its_jobs_and_may_be_forgotten(server):
     server.reach(job, lambda job: job.waiting.is_too_large)
 
 
+def test_a_host_that_leaves_before_it_has_sent_the_results_costs_no_restart(staging):
+    server = staging.start(restarts=0)
+    host, job = Host(server), server.submit()
+    host.claim(job)
+    host.train()
+    host.finish(completed=True)
+    host.state.leaving = True
+    host.exit(done=False)
+    until(lambda: "offline" in states(server))
+    host.stream.cancel()
+    until(lambda: server.coordinator.hosts.get("a").stream is None)
+    Host(server, instance="second")
+    assert server.reach(job, lambda job: job.attempt == 2 or job.state == "failed").attempt == 2
+
+
 def test_no_name_or_gpu_is_offered_twice(server):
     gpu = {"name": "cuda:0", "uuid": "GPU-1"}
     first = Host(server, "a", [gpu])

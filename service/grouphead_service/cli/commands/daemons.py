@@ -58,6 +58,7 @@ def add_serve_arguments(parser: ArgumentParser) -> None:
         help="the folder for jobs and tokens (default: in ~/.local/state)",
     )
     add("--no-agent", action="store_true", help="offer none of this host's devices")
+    add("--agent-token-file", type=Path, metavar="FILE", help="accept its token from agents")
     add("--web", metavar="HOST:PORT", help="serve the dashboard there, with the same tokens")
     add_privacy_arguments(parser)
     add("--metrics", metavar="HOST:PORT", help="serve Prometheus metrics there, with no token")
@@ -137,6 +138,9 @@ async def _serve(arguments: Namespace) -> None:
     async with AsyncExitStack() as stack:
         coordinator = stack.enter_context(state_folder.open_coordinator(folder, settings))
         secret = [folder, *filter(None, [arguments.tls_key])]
+        if arguments.agent_token_file:
+            secret.append(token_file := expand_path(arguments.agent_token_file))
+            state_folder.accept_agent_token(coordinator, token_file)
         stack.enter_context(private_paths.announced(secret))
         coordinator.private_paths.update(private_paths.to_wire(secret))
         trusted = [*filter(None, [arguments.tls_cert])]

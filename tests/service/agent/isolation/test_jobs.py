@@ -28,7 +28,8 @@ def test_jobs_on_one_host_are_kept_apart(
 ):
     require_sandbox(tmp_path)
     monkeypatch.chdir(tmp_path)
-    cluster.serve("--no-agent")
+    (given := tmp_path / "given.token").write_text("0123456789abcdef" * 2)
+    cluster.serve("--no-agent", "--agent-token-file", given)
     # The three programs can then learn of each other only through the coordinator.
     cluster.env["XDG_STATE_HOME"] = str(tmp_path / "of-b")
     cluster.add_agent("b", "--cpu-workers", "1").terminate()
@@ -43,6 +44,7 @@ def test_jobs_on_one_host_are_kept_apart(
         tell(own=[gh_sample.VALUE, os.environ["COLOUR"]], shared=shared_memory(), open=[
             os.path.exists({str(cluster.state / "admin.token")!r}),
             os.path.exists({str(cluster.folder / "b/lock")!r}),
+            "0123" in subprocess.getoutput("cat given.token"),
             os.path.exists("/proc/{agent.pid}"),
             "GROUPHEAD_TOKEN=" in environments or "TEST_CLUSTER=" not in environments,
         ])
@@ -51,7 +53,7 @@ def test_jobs_on_one_host_are_kept_apart(
     )
     changes = environment(write_wheel(tmp_path, 7), COLOUR="red"), "resources.host_memory=2G"
     job = held.submit_and_hold(cluster, *changes, f"solver.snapshot_prefix={tmp_path}/s/net")
-    assert [(each["own"], each["open"]) for each in held.told] == [([7, "red"], [False] * 4)] * 2
+    assert [(each["own"], each["open"]) for each in held.told] == [([7, "red"], [False] * 5)] * 2
     assert held.told[0]["shared"] == held.told[1]["shared"] != []
 
     def failure(*changes):
