@@ -267,3 +267,19 @@ def test_a_resume_holds_little_of_its_metrics_in_memory(tmp_path):
         tracemalloc.stop()
     assert path.read_bytes() == rows
     assert peak < 2 * len(rows)
+
+
+def test_a_repeated_command_starts_then_resumes_and_takes_no_other_job_s_run(tmp_path):
+    job, out = write_job(tmp_path), tmp_path / "out"
+
+    def planned(*changes):
+        plan = plan_run(load_job(job, changes), out, resume_if_present=True)
+        return plan.step, plan.has_steps_left
+
+    assert planned() == (0, True)
+    step = run(job, out, stop_after=4)[0].step
+    assert planned() == planned("resources.workers=2") == (step, True)
+    assert planned(f"solver.max_iter={step}") == (step, False)
+    for change in "solver.base_lr=0.003", "name=other", f"weights={out / 'weights.safetensors'}":
+        with pytest.raises(InputError, match=f"a job that differs in {change.split('=')[0]}; "):
+            planned(change)

@@ -39,6 +39,10 @@ class InputError(GroupheadError, ValueError):
         self.where, self.cause = where, message
 
 
+class FolderInUseError(InputError):
+    """Another run has the output folder, and may be an earlier start that is about to end."""
+
+
 class DeviceError(GroupheadError, RuntimeError):
     """A device, its driver or one of its libraries is missing, too old or failing."""
 

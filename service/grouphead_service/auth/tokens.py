@@ -71,9 +71,9 @@ class Tokens:
         self._store.add_token(_digest(secret), token)
         self._load()
 
-    def create_for_this_process(self, name: str, role: Role) -> str:
+    def create_for_this_process(self, name: str, role: Role, secret: str | None = None) -> str:
         """It is not listed, and is valid only as long as this coordinator lives."""
-        secret = _new_secret()
+        secret = secret or _new_secret()
         self._unstored[_digest(secret)] = Caller(role, name)
         return secret
 

@@ -18,6 +18,7 @@ __all__ = [
     "FINISHED_EARLY",
     "Weights",
     "checkpoint_weights",
+    "finished_early_at",
     "read_weights",
     "weights_step",
     "write_weights",
@@ -62,6 +63,16 @@ def weights_step(path: StrPath) -> int | None:
     try:
         with glance_at(path) as file:
             return int((file.metadata() or {})["step"])
+    except (KeyError, ValueError):
+        return None
+
+
+def finished_early_at(path: StrPath) -> int | None:
+    """The step at which the run that wrote the file ran out of patience, if it did."""
+    try:
+        with glance_at(path) as file:
+            said = file.metadata() or {}
+        return int(said["step"]) if FINISHED_EARLY in said else None
     except (KeyError, ValueError):
         return None
 

@@ -39,12 +39,16 @@ def load_job_to_train(path: Path, changes: Sequence[str], may_resume: bool) -> "
 
 
 def plan_run(
-    job: "JobSpec", out: Path | None = None, resume: bool = False, overwrite: bool = False
+    job: "JobSpec",
+    out: Path | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    resume_if_present: bool = False,
 ) -> "RunPlan":
     """Makes the checks that need no worker, and chooses the output folder. It writes nothing."""
     from grouphead.runs import plan
 
-    return plan.plan_run(job, out, resume, overwrite)
+    return plan.plan_run(job, out, resume, overwrite, resume_if_present)
 
 
 def run_rank(options: RankOptions, open_console: Callable[[], RankConsole]) -> int:

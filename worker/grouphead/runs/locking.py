@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from grouphead.errors import InputError
+from grouphead.errors import FolderInUseError
 
 LOCK = ".lock-of-run"
 
@@ -64,7 +64,7 @@ def _lock(descriptor: int, folder: Path) -> None:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):
         holder = _holder(descriptor)
-        raise InputError(
+        raise FolderInUseError(
             f'another run is using "{folder}"{holder and f" ({holder})"}; wait for it, or choose '
             "another folder"
         ) from None

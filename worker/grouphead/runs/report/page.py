@@ -12,8 +12,7 @@ import numpy as np
 from grouphead.errors import InputError
 from grouphead.formats.atomic import publish
 from grouphead.formats.job_files import dump_job
-from grouphead.formats.tensor_files import glance_at
-from grouphead.formats.weights import FINISHED_EARLY
+from grouphead.formats.weights import finished_early_at
 from grouphead.ir.shapes import describe
 from grouphead.runs.best import best_matrix, read_best
 from grouphead.runs.curves import Series, read_series
@@ -62,9 +61,8 @@ def write_report(
 
 
 def _is_out_of_patience(folder: OutputFolder, step: int) -> bool:
-    with suppress(InputError, OSError), glance_at(folder.weights) as file:
-        said = file.metadata() or {}
-        return FINISHED_EARLY in said and said.get("step") == str(step)
+    with suppress(InputError, OSError):
+        return finished_early_at(folder.weights) == step
     return False
 
 
