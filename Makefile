@@ -36,7 +36,7 @@ PROTOBUF_TESTS := tests/formats tests/pycaffe/test_io.py tests/pycaffe/test_net_
 	tests/service/rpc/test_server.py tests/service/auth/test_guard.py \
 	tests/service/files/test_large_files.py tests/released
 
-.PHONY: run test test-all test-gpu card-kit lint generated bench clean
+.PHONY: run test test-all test-gpu test-deploy card-kit lint generated bench clean
 .NOTPARALLEL:
 
 run: .venv/has-project
@@ -52,6 +52,10 @@ test-all: test .venv-nvidia/has-test .venv-oldest/has-test
 
 test-gpu: .venv/has-test
 	.venv/bin/python -m pytest -m gpu --require-gpu
+
+# Builds the image and runs it, as root: see docs/deploy-testing.md.
+test-deploy: .venv/has-test .venv-peer/has-torch
+	.venv/bin/python -m pytest -m deploy tests/deploy
 
 # For a GPU machine with no network: see docs/gpu-testing.md.
 card-kit: $(CREATED)

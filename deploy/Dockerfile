@@ -1,17 +1,27 @@
 # From the repository's root:
 #   docker build -f deploy/Dockerfile --target cpu -t grouphead:cpu .
 #   docker build -f deploy/Dockerfile --target cuda -t grouphead:cuda .
+# The dependencies have a layer of their own, so a change of source rebuilds only the last ones.
 
 ARG BASE=python:3.12-slim-bookworm
 
+FROM ${BASE} AS requirements
+WORKDIR /source
+COPY pyproject.toml deploy/image/requirements.py ./
+# cuda12 needs driver 525, and cuda13 driver 580.
+ARG CUDA_EXTRA=cuda12
+RUN python requirements.py > cpu.txt && python requirements.py "${CUDA_EXTRA}" > cuda.txt
+
+# The wheel is copied, since with `RUN --mount` podman 4.3 keeps a cached layer of older source.
 FROM ${BASE} AS wheel
+RUN pip install --no-cache-dir "hatchling>=1.27"
 WORKDIR /source
 COPY pyproject.toml README.md ./
 COPY configs/digits configs/digits
 COPY proto proto
 COPY service service
 COPY worker worker
-RUN pip wheel --no-cache-dir --no-deps --wheel-dir /wheel .
+RUN hatchling build --target wheel --directory /wheel
 
 FROM ${BASE} AS base
 # oneDNN needs libgomp1.
@@ -23,23 +33,26 @@ RUN useradd --uid 10001 --user-group --create-home grouphead \
     && install --directory --owner grouphead --group grouphead --mode 700 \
         /var/lib/grouphead/state /var/lib/grouphead/work /var/lib/grouphead/key \
         /var/lib/grouphead/trust /var/lib/grouphead/enrolment
-COPY --chmod=755 deploy/bin/ /usr/local/bin/
 WORKDIR /home/grouphead
 ENTRYPOINT ["grouphead"]
 CMD ["--help"]
 
 # CUDA's libraries come as wheels, and the driver from the host, so it needs no CUDA base image.
 FROM base AS cuda
-# cuda12 needs driver 525, and cuda13 driver 580.
-ARG CUDA_EXTRA=cuda12
-ARG PACKAGES=""
-RUN --mount=from=wheel,source=/wheel,target=/wheel \
-    pip install --no-cache-dir "$(echo /wheel/*.whl)[${CUDA_EXTRA}]" ${PACKAGES}
+COPY --from=requirements /source/cuda.txt /usr/local/share/grouphead/requirements.txt
+RUN pip install --no-cache-dir --requirement /usr/local/share/grouphead/requirements.txt
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+COPY --chmod=755 deploy/bin/ /usr/local/bin/
+COPY --from=wheel /wheel/ /usr/local/share/grouphead/
+ARG PACKAGES=""
+RUN pip install --no-cache-dir /usr/local/share/grouphead/*.whl ${PACKAGES}
 USER 10001:10001
 
 FROM base AS cpu
+COPY --from=requirements /source/cpu.txt /usr/local/share/grouphead/requirements.txt
+RUN pip install --no-cache-dir --requirement /usr/local/share/grouphead/requirements.txt
+COPY --chmod=755 deploy/bin/ /usr/local/bin/
+COPY --from=wheel /wheel/ /usr/local/share/grouphead/
 ARG PACKAGES=""
-RUN --mount=from=wheel,source=/wheel,target=/wheel \
-    pip install --no-cache-dir /wheel/*.whl ${PACKAGES}
+RUN pip install --no-cache-dir /usr/local/share/grouphead/*.whl ${PACKAGES}
 USER 10001:10001

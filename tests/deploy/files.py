@@ -68,7 +68,7 @@ def image(target):
                 stage.entrypoint = yaml.safe_load(line.removeprefix("ENTRYPOINT"))
             case ["RUN", "useradd", *words]:
                 stage.folders = [word for word in words if word.startswith("/")]
-            case ["COPY", *words, destination]:
+            case ["COPY", *words, destination] if "--from" not in line:
                 sources = [word for word in words if not word.startswith("--")]
                 stage.copies = [*stage.copies, *((source, destination) for source in sources)]
     return stages[target]

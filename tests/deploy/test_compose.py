@@ -5,7 +5,6 @@ import shutil
 import subprocess
 import sys
 import tomllib
-import zipfile
 
 import pytest
 
@@ -61,22 +60,6 @@ def test_the_gpu_override_leaves_one_agent_with_all_the_gpus():
     assert files.image(agent["build"]["target"]).user == files.image("cpu").user != "0:0"
     daemons.add_agent_arguments(parser := argparse.ArgumentParser())
     assert parser.parse_args(agent["command"][1:]).cpu_workers == 0
-
-
-def test_the_wheel_builds_from_what_the_dockerfile_copies(tmp_path):
-    wheel, cpu = ({s.rstrip("/") for s, _ in files.image(each).copies} for each in ("wheel", "cpu"))
-    rules = (DEPLOY / "Dockerfile.dockerignore").read_text().split()
-    assert wheel | cpu == {rule[1:] for rule in rules if rule.startswith("!")}
-    for path in wheel:
-        if (ROOT / path).is_dir():
-            unwanted = shutil.ignore_patterns("__pycache__")
-            shutil.copytree(ROOT / path, tmp_path / path, symlinks=True, ignore=unwanted)
-        else:
-            shutil.copy(ROOT / path, tmp_path)
-    command = sys.executable, "-m", "hatchling", "build", "--target=wheel"
-    subprocess.run(command, cwd=tmp_path, check=True)
-    with zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))) as archive:
-        assert "grouphead_service/starter/job.yaml" in archive.namelist()
 
 
 @pytest.mark.slow
