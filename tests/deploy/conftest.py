@@ -1,6 +1,7 @@
 import pytest
 
 from tests.deploy import images
+from tests.deploy.cluster.fixtures import cluster, namespace, pytest_runtest_makereport  # noqa: F401
 
 
 def pytest_collection_modifyitems(config, items):

@@ -1,0 +1,1 @@
+"""A real Kubernetes of one node, for tests. docs/deploy-testing.md describes it."""

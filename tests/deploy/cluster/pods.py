@@ -1,0 +1,22 @@
+"""A pod for the cluster's own tests."""
+
+
+def python_pod(name, image, code, claim=None, gpus=0):
+    """It runs `code`, with any claim at /volume. Pod Security "restricted" admits it."""
+    container = {
+        "name": "python",
+        "image": image.name,
+        "command": ["python", "-u", "-c", code],
+        "resources": {"limits": {"nvidia.com/gpu": gpus}},
+        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+    }
+    spec = {
+        "containers": [container],
+        "restartPolicy": "Never",
+        "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
+    }
+    if claim:
+        container["volumeMounts"] = [{"name": "volume", "mountPath": "/volume"}]
+        spec["volumes"] = [{"name": "volume", "persistentVolumeClaim": {"claimName": claim}}]
+    metadata = {"name": name, "labels": {"pod": name}}
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
