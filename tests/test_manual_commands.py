@@ -40,7 +40,7 @@ _TASKS = {
     "checkpoints": _DIGITS
     + "grouphead run digits/job.yaml --out runs/long --set solver.max_iter=9",
     "job-files diagnostics testing-layers verifying profiling": _DIGITS,
-    "solvers debugging": _DIGITS,
+    "solvers debugging nodes": _DIGITS,
     "traced-layers python-layers": "",
     "data data-checks json-output slurm": _IMAGES,
     "models metrics export": _IMAGES + "grouphead run shapes.yaml --out runs/shapes",

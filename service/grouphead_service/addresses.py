@@ -62,25 +62,34 @@ def find_endpoint(address: str | None, tls_ca: StrPath | None, insecure: bool) -
         raise InputError("--insecure and --tls-ca contradict each other; give one of them")
     if not insecure and (ca_file := tls_ca or os.environ.get("GROUPHEAD_TLS_CA")):
         return Endpoint(str(place), _checked_authority(expand_path(ca_file).absolute()))
-    waived = os.environ.get("GROUPHEAD_INSECURE", "").strip().lower() in ("1", "true", "yes")
-    if insecure or waived or place.is_loopback:
+    if insecure or is_tls_waived() or place.is_loopback:
         return Endpoint(str(place))
     if (system := ssl.get_default_verify_paths().cafile) is None:
         raise InputError(f"{place} is dialled by TLS; name its certificate's issuer with --tls-ca")
     return Endpoint(str(place), Path(system))
 
 
+def is_tls_waived() -> bool:
+    return os.environ.get("GROUPHEAD_INSECURE", "").strip().lower() in ("1", "true", "yes")
+
+
 def find_token(token: str | None, token_file: StrPath | None = None) -> str:
+    if found := given_token(token, token_file):
+        return found
+    raise DeniedError(
+        "there is no token; set GROUPHEAD_TOKEN, or use --token-file. The first is admin.token "
+        "in the coordinator's state folder, and `grouphead token create` makes others"
+    )
+
+
+def given_token(token: str | None, token_file: StrPath | None) -> str | None:
     if token is None and token_file is None:
         token = os.environ.get("GROUPHEAD_TOKEN") or None
         token_file = os.environ.get("GROUPHEAD_TOKEN_FILE") or None
     if token is None and token_file is not None:
         token = read_text(token_file)
     if not token or not token.strip():
-        raise DeniedError(
-            "there is no token; set GROUPHEAD_TOKEN, or use --token-file. The first is admin.token "
-            "in the coordinator's state folder, and `grouphead token create` makes others"
-        )
+        return None
     if not _TOKEN.fullmatch(token.strip()):
         raise DeniedError("the token is not valid: it must be one word of ASCII; copy it again")
     return token.strip()

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -126,7 +127,7 @@ def job_request(
         jobs_pb2.SubmitJobRequest,
         spec=spec.to_wire(),
         inputs=[file.to_message() for file in inputs],
-        working_folder=str(Path.cwd()).encode(errors="replace").decode(),
+        working_folder=working_folder(),
         priority=options.priority,
         key=key,
         restarts=options.restarts,
@@ -136,6 +137,13 @@ def job_request(
     size = len(request.spec.encode())
     limits.require_at_most(size, limits.SPEC_BYTES, "the job's bytes", "use a smaller net")
     return request
+
+
+def working_folder() -> str:
+    """Empty if it has been removed."""
+    with suppress(FileNotFoundError):
+        return str(Path.cwd()).encode(errors="replace").decode()
+    return ""
 
 
 def message(kind: type[_Message], **fields: Any) -> _Message:

@@ -2,9 +2,12 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Coroutine
-from contextlib import asynccontextmanager, suppress
-from typing import Any
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Coroutine, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
+from typing import Any, TypeVar
+
+_Value = TypeVar("_Value")
 
 _GIVE_WAY_SECONDS = 0.003
 _IDLE_TURNS, _IDLE_TURN_SECONDS = 4, 0.0001
@@ -29,6 +32,26 @@ async def in_background(*coroutines: Coroutine[Any, Any, object]) -> AsyncIterat
         yield
         for task in running:
             task.cancel()
+
+
+@contextmanager
+def on_a_thread(block: AbstractAsyncContextManager[_Value]) -> Iterator[_Value]:
+    """Stays inside it on an event loop of its own, for code that has none."""
+    entered, leave = Future[Any](), Future[None]()
+
+    async def stay() -> None:
+        async with block as value:
+            entered.set_result(value)
+            await asyncio.shield(asyncio.wrap_future(leave))
+
+    with ThreadPoolExecutor(1, "cluster") as thread:
+        running = thread.submit(asyncio.run, stay())
+        try:
+            wait([entered, running], return_when=FIRST_COMPLETED)
+            yield entered.result(timeout=0)
+        finally:
+            leave.set_result(None)
+            running.result()
 
 
 async def race(*coroutines: Coroutine[Any, Any, object]) -> None:

@@ -4,6 +4,7 @@ from contextlib import closing
 import pytest
 
 from tests.service.cluster import Cluster
+from tests.service.namespaces import namespaces as namespaces
 from tests.service.staging import Staging
 from tests.service.tiny_jobs import HeldJob, TinyJob
 

@@ -14,6 +14,8 @@ class ExitCode(IntEnum):
     DENIED = 4
     NOT_FOUND = 5
     CANCELLED = 6
+    TIME_LIMIT = 7
+    """Only of `run --nodes`, where a job that was cancelled is one to start again."""
 
 
 _BY_ERROR = {

@@ -6,7 +6,6 @@ import importlib
 import signal
 import sys
 from collections.abc import Container, Sequence
-from contextlib import suppress
 
 from grouphead.errors import GroupheadError
 from grouphead.host.exiting import bound_exit, end_children_at_exit
@@ -42,18 +41,14 @@ def _execute(words: list[str], is_whole_process: bool) -> int:
             end_children_at_exit()
         return int(arguments.execute(arguments))
     except GroupheadError as error:
-        message = f"{error}\n{getattr(error, 'user_traceback', '')}".rstrip()
-        code = exit_codes.for_error(error)
+        message, code = output.error_text(error), exit_codes.for_error(error)
     except KeyboardInterrupt:
         message, code = "interrupted", ExitCode.CANCELLED
     except Exception as error:
         if (shortage := describe_shortage(error)) is None:
             raise
         message, code = shortage, ExitCode.FAILED
-    output.say(f"error: {message}")
-    if getattr(arguments, "json", False):
-        with suppress(output.OutputError):
-            output.print_json({"error": message})
+    output.tell_error(message, getattr(arguments, "json", False))
     return code
 
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace, _ArgumentGroup
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -108,13 +108,25 @@ def add_connection_arguments(parser: ArgumentParser, patience: float, then: str)
     group = parser.add_argument_group("coordinator", "Flags win over the variables in brackets.")
     add = group.add_argument
     add("--address", metavar="HOST:PORT", help="the coordinator's address [GROUPHEAD_ADDRESS]")
+    add_credential_arguments(group, "your token")
+    add(
+        "--patience",
+        type=seconds,
+        default=patience,
+        metavar="S",
+        help=f"seconds to wait for a lost coordinator before {then} (default: %(default)g)",
+    )
+
+
+def add_credential_arguments(group: _ArgumentGroup, token_name: str) -> None:
+    add = group.add_argument
     token = group.add_mutually_exclusive_group().add_argument
-    token("--token", help="your token; others here can see a command's flags [GROUPHEAD_TOKEN]")
+    token("--token", help=f"{token_name}; others here can see a command's flags [GROUPHEAD_TOKEN]")
     token(
         "--token-file",
         type=Path,
         metavar="FILE",
-        help="a file with your token [GROUPHEAD_TOKEN_FILE]",
+        help=f"a file with {token_name} [GROUPHEAD_TOKEN_FILE]",
     )
     add(
         "--tls-ca",
@@ -126,13 +138,6 @@ def add_connection_arguments(parser: ArgumentParser, patience: float, then: str)
         "--insecure",
         action="store_true",
         help="do not use TLS, even off loopback [GROUPHEAD_INSECURE=1]",
-    )
-    add(
-        "--patience",
-        type=seconds,
-        default=patience,
-        metavar="S",
-        help=f"seconds to wait for a lost coordinator before {then} (default: %(default)g)",
     )
 
 

@@ -9,7 +9,7 @@ import re
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from typing import TextIO
 
 from grouphead.errors import GroupheadError
@@ -55,6 +55,17 @@ def outlive_stdout() -> None:
 
 def print_json(value: object) -> None:
     print_result(json.dumps(value, allow_nan=False))
+
+
+def error_text(error: GroupheadError) -> str:
+    return f"{error}\n{getattr(error, 'user_traceback', '')}".rstrip()
+
+
+def tell_error(message: str, wants_json: bool) -> None:
+    say(f"error: {message}")
+    if wants_json:
+        with suppress(OutputError):
+            print_json({"error": message})
 
 
 def number(value: float) -> str:

@@ -121,7 +121,7 @@ class UserActions:
         if request.yaml or request.copy_of or not request.spec:
             request = await self._spelt_out(caller, request)
         job, submission = admission.admit(request, caller.name, self._coordinator.settings.restarts)
-        if submission.inputs:
+        if submission.inputs and job.local_folder is None:
             await self._require_inputs(caller, submission.inputs)
         used = await self._disk_used(caller.name, submission.inputs)
         if earlier := self._store.job_with_key(caller.name, request.key):

@@ -7,7 +7,13 @@ from dataclasses import replace
 import grpc
 
 from grouphead_api.connection import COMMON_OPTIONS
-from grouphead_api.v1 import admin_pb2_grpc, cluster_pb2_grpc, jobs_pb2_grpc, sweeps_pb2_grpc
+from grouphead_api.v1 import (
+    admin_pb2_grpc,
+    cluster_pb2_grpc,
+    jobs_pb2_grpc,
+    nodes_pb2_grpc,
+    sweeps_pb2_grpc,
+)
 from grouphead_service.addresses import Address
 from grouphead_service.auth.guard import Guard
 from grouphead_service.coordinator.coordinator import Coordinator
@@ -43,17 +49,30 @@ _OPTIONS = (
 
 
 class Server:
-    """It is given its ports and any further services, and then runs."""
+    """It is given its ports and any further services, and then runs.
 
-    def __init__(self, coordinator: Coordinator) -> None:
+    Node 0 of a run answers `agents` in a way of its own, and also serves the other `nodes`.
+    """
+
+    def __init__(
+        self,
+        coordinator: Coordinator,
+        agents: AgentService | None = None,
+        nodes: nodes_pb2_grpc.NodeServiceServicer | None = None,
+    ) -> None:
         self._coordinator = coordinator
-        self.guard = Guard(coordinator.tokens, coordinator.settings.calls_per_second, _ROLES)
+        roles = _ROLES | {"grouphead_api.v1.NodeService": (Role.USER,)}
+        self.guard = Guard(coordinator.tokens, coordinator.settings.calls_per_second, roles)
         self._server = server = grpc.aio.server(interceptors=[self.guard], options=_OPTIONS)
         jobs_pb2_grpc.add_JobServiceServicer_to_server(JobService(coordinator), server)
         sweeps_pb2_grpc.add_SweepServiceServicer_to_server(SweepService(coordinator), server)
         admin_pb2_grpc.add_AdminServiceServicer_to_server(AdminService(coordinator), server)
-        cluster_pb2_grpc.add_AgentServiceServicer_to_server(AgentService(coordinator), server)
+        cluster_pb2_grpc.add_AgentServiceServicer_to_server(
+            agents or AgentService(coordinator), server
+        )
         cluster_pb2_grpc.add_WorkerServiceServicer_to_server(WorkerService(coordinator), server)
+        if nodes is not None:
+            nodes_pb2_grpc.add_NodeServiceServicer_to_server(nodes, server)
 
     def listen(
         self, address: Address = ANY_LOOPBACK_PORT, tls: grpc.ServerCredentials | None = None

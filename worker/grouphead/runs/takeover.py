@@ -29,7 +29,12 @@ class PendingStart:
 
     @property
     def exists(self) -> bool:
-        return self.replaces or self._has(_TO_RESUME)
+        return bool(self.markers)
+
+    @property
+    def markers(self) -> list[str]:
+        """The names of the files by which a rank knows of it."""
+        return [name for name in (_TO_OVERWRITE, _TO_RESUME) if self._has(name)]
 
     @property
     def replaces(self) -> bool:

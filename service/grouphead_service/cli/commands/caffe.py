@@ -7,6 +7,7 @@ from argparse import REMAINDER, SUPPRESS, Action, ArgumentParser, ArgumentTypeEr
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -250,7 +251,7 @@ def _train(run: "CaffeTraining", arguments: Namespace, log: "_ToolLog") -> ExitC
         status = client.submit(plan.job, folder=plan.folder, first_step=plan.step)
         with (
             log.copying(run.folder.caffe_log),
-            cancel_on_signal(client, status.id),
+            cancel_on_signal(partial(client.cancel, status.id)),
             _signal_effects(arguments, run.folder.checkpoint_request),
         ):
             for status in client.watch(status.id):  # noqa: B020 (the last one is the outcome)

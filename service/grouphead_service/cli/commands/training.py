@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from grouphead import front
+from grouphead.errors import InputError
 from grouphead_service.cli import options, output
 from grouphead_service.cli.exit_codes import ExitCode
 from grouphead_service.settings import CoordinatorSettings, Deadlines
@@ -15,7 +16,6 @@ from grouphead_service.settings import CoordinatorSettings, Deadlines
 if TYPE_CHECKING:
     from grouphead.spec.job import JobSpec
     from grouphead_service.agent.fork_server import ForkServer
-    from grouphead_service.status import JobStatus
 
 _RUN_TIMEOUTS = {
     "start": "to import user code and build the net",
@@ -37,6 +37,11 @@ def add_run_arguments(parser: ArgumentParser) -> None:
     add("--out", type=Path, metavar="DIR", help="the output folder (default: a new one in runs/)")
     existing = parser.add_mutually_exclusive_group().add_argument
     existing("--resume", action="store_true", help="continue from the folder's newest checkpoint")
+    existing(
+        "--resume-if-present",
+        action="store_true",
+        help="resume if the folder holds this job's run, and otherwise start it",
+    )
     existing("--overwrite", action="store_true", help="replace the run that the folder holds")
     _add_checkpoint_arguments(parser)
     for name, purpose in _RUN_TIMEOUTS.items():
@@ -49,6 +54,32 @@ def add_run_arguments(parser: ArgumentParser) -> None:
             metavar="S",
             help=f"seconds that workers have {purpose} (default: {shown})",
         )
+    _add_node_arguments(parser)
+
+
+def _add_node_arguments(parser: ArgumentParser) -> None:
+    described = "Give every node the same command. Flags win over the variables in brackets."
+    group = parser.add_argument_group("several nodes", described)
+    add = group.add_argument
+    add("--nodes", type=options.count, metavar="N", help="the number of nodes [PET_NNODES]")
+    add(
+        "--node-rank",
+        type=options.whole_number,
+        metavar="I",
+        help="this node, from 0 [PET_NODE_RANK]",
+    )
+    add("--head", metavar="HOST:PORT", help="node 0's address [PET_MASTER_ADDR, PET_MASTER_PORT]")
+    add(
+        "--node-timeout",
+        type=options.seconds,
+        default=600,
+        metavar="S",
+        help="seconds that nodes wait for each other (default: %(default)g)",
+    )
+    options.add_credential_arguments(group, "the nodes' token")
+    add("--tls-cert", type=Path, metavar="FILE", help="node 0's certificate and its chain, as PEM")
+    add("--tls-key", type=Path, metavar="FILE", help="its private key, as PEM")
+    add("--interface", metavar="NAME", help="the network interface for MPI and NCCL between nodes")
 
 
 def _add_checkpoint_arguments(parser: ArgumentParser) -> None:
@@ -73,55 +104,40 @@ def execute_run(arguments: Namespace) -> ExitCode:
 
     # It comes first, so that the workers' imports run beside this process's own.
     with running_fork_server() as fork_server:
-        return _run(arguments, fork_server)
+        output.outlive_stdout()
+        deadlines = {name: getattr(arguments, f"{name}_timeout") for name in _RUN_TIMEOUTS}
+        timing = arguments.checkpoint_every, arguments.keep_checkpoints
+        settings = CoordinatorSettings(Deadlines(**deadlines), 0, *timing)
+        if arguments.nodes or os.environ.get("PET_NNODES", "").strip() not in ("", "1", "1:1"):
+            from grouphead_service.cli.nodes import run_node
+
+            return run_node(arguments, settings, fork_server)
+        return _run_here(arguments, settings, fork_server)
 
 
-def _run(arguments: Namespace, fork_server: "ForkServer | None") -> ExitCode:
+def _run_here(
+    arguments: Namespace, settings: CoordinatorSettings, fork_server: "ForkServer | None"
+) -> ExitCode:
     from grouphead.host.devices import choose_devices, describe_workers
     from grouphead.host.launchers import check_started_once
-    from grouphead_service.cli import results
-    from grouphead_service.cli.local_runs import follow
-    from grouphead_service.embedded import embedded_cluster
+    from grouphead_service.agent.host import AgentSettings, host_name
+    from grouphead_service.cli import local_runs, results
+    from grouphead_service.embedded import embedded_coordinator
 
-    output.outlive_stdout()
+    if arguments.head or arguments.node_rank:
+        raise InputError("--head and --node-rank are for a job on several nodes; give --nodes too")
     check_started_once(os.environ, "give it `--workers {}`", output.notice)
-    job = front.load_job_to_train(arguments.job, options.job_changes(arguments), arguments.resume)
-    plan = front.plan_run(job, arguments.out, arguments.resume, arguments.overwrite)
-    job = plan.job
-    devices = choose_devices(job, arguments.gpus, output.notice)
-    deadlines = Deadlines(**{name: getattr(arguments, f"{name}_timeout") for name in _RUN_TIMEOUTS})
-    timing = arguments.checkpoint_every, arguments.keep_checkpoints
+    plan = local_runs.plan_from(arguments, local_runs.load_job(arguments))
+    devices = choose_devices(plan.job, arguments.gpus, output.notice)
+    host = AgentSettings(host_name(), devices, fork_server=fork_server)
     with plan.open():
-        with embedded_cluster(devices, deadlines, *timing, fork_server) as client:
+        with embedded_coordinator(settings) as embedded, embedded.attach(host) as client:
             results.announce(plan, describe_workers(devices))
-            if job.environment and job.environment.packages:
-                output.say(
-                    f"Preparing {', '.join(job.environment.packages)}; pip writes to the log."
-                )
-            status = client.submit(job, folder=plan.folder, first_step=plan.step)
-            status = follow(client, status.id, job)
-        if results.exit_code(status) is not ExitCode.SUCCESS:
-            plan.tidy_up(status.progress.step, len(devices), on_gpus=bool(devices[0].uuid))
-    _tell_outcome(status, arguments, plan)
+            status = client.submit(plan.job, folder=plan.folder, first_step=plan.step)
+            status, _ = local_runs.follow(client, status.id, plan.job)
+        local_runs.tidy_up(plan, status, on_gpus=bool(devices[0].uuid))
+    local_runs.tell_outcome(status, plan, arguments.json, _resume_command(arguments, plan.folder))
     return results.exit_code(status)
-
-
-def _tell_outcome(status: "JobStatus", arguments: Namespace, plan: "front.RunPlan") -> None:
-    from grouphead_service.cli import results
-    from grouphead_service.status import State
-
-    folder, how = plan.folder, results.how_stopped(status)
-    if status.failure is not None:
-        output.say(f"error: {status.failure}")
-        results.tell_logs(plan)
-    elif plan.is_withdrawn:
-        output.say(f"{how} before the first step.")
-        results.tell_withdrawn(folder, plan.logs)
-    elif status.state is State.CANCELLED:
-        saved = "with a checkpoint" if status.checkpointed else "without a new checkpoint"
-        output.say(f"{how} at step {status.progress.step}, {saved}. To go on:")
-        output.say(f"  {_resume_command(arguments, folder)}")
-    results.print_outcome(status, arguments.json, folder=str(folder))
 
 
 def _resume_command(arguments: Namespace, folder: Path) -> str:
