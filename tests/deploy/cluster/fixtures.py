@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.deploy.cluster.client import Cluster
+from tests.deploy.cluster.client import Cluster, Namespace
 from tests.deploy.cluster.launch import running
 
 
@@ -28,6 +28,9 @@ def namespace(cluster):
 def pytest_runtest_makereport(item, call):
     """A failure shows what happened in the test's namespace."""
     report = yield
-    if report.failed and call.when == "call" and "namespace" in item.funcargs:
-        report.sections.append(("Kubernetes", item.funcargs["namespace"].report()))
+    if report.failed and call.when != "teardown":
+        for value in item.funcargs.values():
+            if isinstance(value, Namespace):
+                title = f"Kubernetes, whose own logs are in {value.cluster.folder}/log"
+                report.sections.append((title, value.report()))
     return report

@@ -23,7 +23,7 @@ FAKE_GPUS = 8
 SETTINGS = Path("/run/cluster")
 KUBECONFIG = SETTINGS / "kubeconfig"
 CNI_PLUGINS = Path("/usr/lib/cni")
-_PAUSE_IMAGE = "localhost/pause:1"
+PAUSE_IMAGE = "localhost/pause:1"
 _START_TIMEOUT = 180
 
 # The aufs snapshotter runs modprobe, and the opt plugin makes /opt/containerd.
@@ -34,7 +34,7 @@ disabled_plugins = ["io.containerd.snapshotter.v1.aufs", "io.containerd.internal
 disable_cgroup = true
 disable_apparmor = true
 restrict_oom_score_adj = true
-sandbox_image = "{_PAUSE_IMAGE}"
+sandbox_image = "{PAUSE_IMAGE}"
 cni = {{ bin_dir = "{CNI_PLUGINS}", conf_dir = "{SETTINGS}" }}
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
 runtime_type = "io.containerd.runc.v2"
@@ -219,7 +219,7 @@ def _write_pause_image():
         "config": {"Entrypoint": ["/pause", "-P"], "User": "65535"},
         "rootfs": {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(layer).hexdigest()}"]},
     }
-    manifest = [{"Config": "config.json", "RepoTags": [_PAUSE_IMAGE], "Layers": ["layer.tar"]}]
+    manifest = [{"Config": "config.json", "RepoTags": [PAUSE_IMAGE], "Layers": ["layer.tar"]}]
     files = {
         "config.json": json.dumps(config).encode(),
         "manifest.json": json.dumps(manifest).encode(),

@@ -1,12 +1,12 @@
 """A pod for the cluster's own tests."""
 
 
-def python_pod(name, image, code, claim=None, gpus=0):
-    """It runs `code`, with any claim at /volume. Pod Security "restricted" admits it."""
+def pod(name, image, command, claim=None, gpus=0):
+    """Any claim is at /volume. Pod Security "restricted" admits it."""
     container = {
-        "name": "python",
-        "image": image.name,
-        "command": ["python", "-u", "-c", code],
+        "name": name,
+        "image": image,
+        "command": command,
         "resources": {"limits": {"nvidia.com/gpu": gpus}},
         "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
     }

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.deploy.cluster.pods import python_pod
+from tests.deploy.cluster.pods import pod
 
 pytestmark = pytest.mark.deploy
 
@@ -22,6 +22,10 @@ for name in ("proxied", "headless"):
 @pytest.fixture(autouse=True)
 def _loaded(cluster, image):
     cluster.load(image.archive)
+
+
+def python_pod(name, image, code, **options):
+    return pod(name, image.name, ["python", "-u", "-c", code], **options)
 
 
 def service(name, **spec):
@@ -49,10 +53,10 @@ def test_pods_share_files_with_the_test_and_find_services_by_name(cluster, names
 
 
 def test_a_pod_that_is_not_restricted_is_refused(namespace, image):
-    pod = python_pod("lax", image, "")
-    del pod["spec"]["securityContext"]["runAsNonRoot"]
+    lax = python_pod("lax", image, "")
+    del lax["spec"]["securityContext"]["runAsNonRoot"]
     with pytest.raises(AssertionError, match='forbidden: violates PodSecurity "restricted'):
-        namespace.apply(pod)
+        namespace.apply(lax)
 
 
 def test_the_fake_gpus_are_counted_but_are_no_devices(namespace, image):
@@ -63,8 +67,8 @@ def test_the_fake_gpus_are_counted_but_are_no_devices(namespace, image):
 
 
 def test_a_failed_job_ends_the_wait_and_the_report_has_its_log(namespace, image):
-    pod = python_pod("job", image, "raise SystemExit('the cause')")
-    spec = {"backoffLimit": 0, "template": {"spec": pod["spec"]}}
+    failing = python_pod("job", image, "raise SystemExit('the cause')")
+    spec = {"backoffLimit": 0, "template": {"spec": failing["spec"]}}
     namespace.apply(
         {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "j"}, "spec": spec}
     )

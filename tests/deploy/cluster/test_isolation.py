@@ -11,7 +11,8 @@ import pytest
 
 from tests.deploy.cluster import isolation
 from tests.deploy.cluster.launch import running
-from tests.deploy.cluster.pods import python_pod
+from tests.deploy.cluster.node import PAUSE_IMAGE
+from tests.deploy.cluster.pods import pod
 from tests.deploy.files import ROOT
 
 pytestmark = pytest.mark.deploy
@@ -31,10 +32,18 @@ FOLDERS = """
 """.split()  # noqa: SIM905
 
 
+def settings():
+    return {name: Path(name).read_text() for name in SETTINGS if Path(name).exists()}
+
+
+# Read before any test runs, since the first cluster of a session would be the one to change them.
+FIRST_SETTINGS = settings()
+
+
 def machine():
     return {
         "cgroups": sorted(folder for folder, _, _ in os.walk("/sys/fs/cgroup")),
-        "settings": {name: Path(name).read_text() for name in SETTINGS if Path(name).exists()},
+        "settings": settings(),
         "folders": {name: Path(name).stat().st_mtime for name in FOLDERS if Path(name).exists()},
         "mounts": Path("/proc/self/mountinfo").read_text(),
         "interfaces": socket.if_nameindex(),
@@ -43,11 +52,10 @@ def machine():
     }
 
 
-def test_the_machine_is_the_same_during_and_after_a_cluster_that_runs_a_pod(image, tmp_path):
-    before = machine()
+def test_the_machine_is_the_same_during_and_after_a_cluster_that_runs_a_pod(tmp_path):
+    before = machine() | {"settings": FIRST_SETTINGS}
     with running(tmp_path / "cluster") as cluster, cluster.namespace() as namespace:
-        cluster.load(image.archive)
-        namespace.apply(python_pod("idle", image, "import signal; signal.pause()"))
+        namespace.apply(pod("idle", PAUSE_IMAGE, ["/pause", "-P"]))
         namespace.wait("pod/idle", "Ready")
         assert machine() == before
         # The kubelet did write its settings, but to the plain files.
