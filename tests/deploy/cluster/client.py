@@ -20,7 +20,6 @@ socket.send_fds(socket.socket(fileno=0), [b"."], [connection.fileno()])
 class Cluster:
     def __init__(self, folder):
         self.folder = Path(folder).resolve()
-        self._loaded = set()
 
     def command(self, words):
         """A command line that runs one of this machine's programs in the cluster's network.
@@ -44,10 +43,12 @@ class Cluster:
 
     def load(self, archive):
         """Imports a docker-archive, whose image pods can then use by the name in it."""
-        archive = Path(archive).resolve()
-        if archive not in self._loaded:
+        archive, latest = Path(archive).resolve(), self.folder / "latest-image"
+        # An import is slow. Only the latest can be skipped, since it may have taken another's name.
+        version = f"{archive} {archive.stat().st_mtime_ns}"
+        if not latest.exists() or latest.read_text() != version:
             self._output(["ctr", "--namespace=k8s.io", "images", "import", archive])
-            self._loaded.add(archive)
+            latest.write_text(version)
 
     def connect(self, host, port):
         """A TCP connection to a pod or a Service, by its address or its name in the cluster."""
