@@ -11,8 +11,8 @@ from grouphead.spec.augmentation import Augmentation
 from grouphead.spec.job import JobSpec
 from tests.data.files import datum, encoded, open_npz, opened, pixels, take, write_hdf5, write_lmdb
 from tests.data.record_torchvision import CASES, RECORDED, checksum, picture
+from tests.data.sources.test_image_masks import with_masks
 from tests.data.test_augment import photo, write_job
-from tests.data.test_image_masks import with_masks
 from tests.data.test_masks import _LOSS, _SCORES, MASKS, blobs_after_a_step, job_with
 from tests.data.test_reading_ahead import loading
 from tests.recorded import arrays

@@ -159,7 +159,7 @@ def test_mutated_arrays_in_a_sound_archive_are_read_or_refused(tmp_path):
 
 
 def test_the_shipped_digits_have_the_published_count_of_each_class():
-    folder = Path(__file__).parents[2] / "configs/digits/data"
+    folder = Path(__file__).parents[3] / "configs/digits/data"
     train, test = open_npz(folder / "train.npz"), open_npz(folder / "test.npz")
     assert (len(train), len(test)) == (1437, 360)
     assert train.shapes == test.shapes == {"data": (1, 8, 8), "label": ()}
