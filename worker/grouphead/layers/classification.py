@@ -166,13 +166,17 @@ class SoftmaxWithLoss(_OfSoftmax):
 
     def divisor(self) -> Divisor:
         divisor = super().divisor()
-        return replace(divisor, weights=self.class_weight) if self._counts_labels() else divisor
+        return replace(divisor, weights=self.class_weight) if self._weights_divide() else divisor
+
+    def _weights_divide(self) -> bool:
+        """Whether the sum is divided by the labels' weights, and not by their number."""
+        return bool(self.class_weight) and self._mode() == "VALID"
 
     def _counts_labels(self) -> bool:
-        return super()._counts_labels() or (bool(self.class_weight) and self._mode() == "VALID")
+        return super()._counts_labels() or self._weights_divide()
 
     def _shares(self, io: Operands) -> Expr:
-        if not self.class_weight:
+        if not self._weights_divide():
             return super()._shares(io)
         return self._unless_ignored(io, self._weights(io)[1])
 

@@ -4,15 +4,12 @@ Two more bottoms give the labels of each sample's partner, and the partner's sha
 A label that is ignored leaves its place out. Where only the partner's is, the own one counts fully.
 """
 
-from dataclasses import replace
-
 import numpy as np
 
 from grouphead.ir import ops
 from grouphead.ir.expressions import Expr
-from grouphead.layers.base import Divisor, Operands, Ops
+from grouphead.layers.base import Operands, Ops
 from grouphead.layers.classification import Accuracy, Labelled, SoftmaxWithLoss
-from grouphead.layers.losses import Normalized
 
 
 class _Mixed(Labelled):
@@ -34,14 +31,8 @@ class _Mixed(Labelled):
 class MixedSoftmaxWithLoss(_Mixed, SoftmaxWithLoss):
     """As for PyTorch's targets that are probabilities, class weights leave the divisor alone."""
 
-    def divisor(self) -> Divisor:
-        return replace(super().divisor(), weights=())
-
-    def _counts_labels(self) -> bool:
-        return Normalized._counts_labels(self)
-
-    def _shares(self, io: Operands) -> Expr:
-        return self._counts(io)
+    def _weights_divide(self) -> bool:
+        return False
 
     def _sum_losses(self, io: Operands) -> Ops:
         if self.class_weight:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -35,7 +34,6 @@ from grouphead.layers.base import (
 from grouphead.layers.classification import Accuracy, SoftmaxWithLoss
 from grouphead.layers.forks.notes import note
 from grouphead.layers.images.pooling import Pooling
-from grouphead.layers.losses import Normalized
 from grouphead.layers.registry import create_layer, decides, register
 from grouphead.spec.base import PositiveCount, Repeated
 from grouphead.spec.net import LayerSpec
@@ -181,14 +179,8 @@ class SegNetSoftmaxWithLoss(SoftmaxWithLoss):
             )
         return super().top_shapes(bottoms, top_count)
 
-    def divisor(self) -> Divisor:
-        return replace(super().divisor(), weights=())
-
-    def _counts_labels(self) -> bool:
-        return Normalized._counts_labels(self)
-
-    def _shares(self, io: Operands) -> Expr:
-        return self._counts(io)
+    def _weights_divide(self) -> bool:
+        return False
 
 
 @decides("SoftmaxWithLoss")
