@@ -26,6 +26,24 @@ def all_reduce(context: Context) -> None:
     require(sums == [test_nccl.expected_buckets(2)] * 2, f"the ranks' sums are wrong: {sums}")
 
 
+def all_reduce_bfloat16(context: Context) -> None:
+    from tests.comm import test_nccl
+    from tests.emulator.installation import Gpus
+
+    machine = Gpus(os.environ | {"NCCL_DEBUG": "WARN"}, "0,0")
+    sums = test_nccl.run(test_nccl.reduce_in_bfloat16, machine)
+    require(sums == [test_nccl.expected_in_bfloat16()] * 2, f"the ranks' bits are wrong: {sums}")
+
+
+def transport(context: Context) -> Figures:
+    """Ranks that share a card pass for two hosts, so NCCL's log must say that they use sockets."""
+    _run(context, "network/job.yaml", {})
+    log = (context.scratch / "run" / "logs" / "rank-0.log").read_text()
+    found = [line.partition(" WARNING ")[2] for line in log.splitlines() if " WARNING " in line]
+    require(any("through NET/Socket" in line for line in found), f"its notes are {found}")
+    return {"summary": "; ".join(found)}
+
+
 def digits(context: Context) -> Figures:
     """A job with a traced layer, trained to its end."""
     changes = {"solver.max_iter": 5, "solver.test_iter": 1} if context.emulated else {}

@@ -42,6 +42,8 @@ STAGES = {
     ],
     "ranks": [
         Item("nccl", "cardcheck.ranks:all_reduce", 90, needs=("pytest",)),
+        Item("bfloat16", "cardcheck.ranks:all_reduce_bfloat16", 90, needs=("pytest",)),
+        Item("transport", "cardcheck.ranks:transport", 90),
         Item("digits", "cardcheck.ranks:digits", 150),
         Item("imagenet", "cardcheck.ranks:imagenet", 300),
     ],

@@ -12,6 +12,7 @@ import pytest
 
 from grouphead.host.pmi import MpiWorld, PmiServer
 from tests import commands
+from tests.comm.rounding import bits, rounded, sum_in_rounds, terms_of
 
 _PROLOGUE = """
 import json, os, sys, threading
@@ -89,6 +90,32 @@ def test_sums_are_right_and_the_same_bits_on_each_rank_each_time_on_any_hosts(tm
         expected += np.concatenate([random.normal(size=count) for count in _SIZES])
     np.testing.assert_allclose(results[0], expected, rtol=0, atol=2e-6)
     assert len({result.tobytes() for result in results}) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("placements", "factors"), [([[3]], [3]), ([[4], [3, 1]], [2, 2]), ([[3, 3]], [2, 3])], ids=str
+)
+def test_sums_in_bfloat16_are_the_same_bits_on_each_rank_on_any_hosts(
+    tmp_path, placements, factors
+):
+    size = sum(placements[0])
+    for rank in range(size):
+        np.savez(tmp_path / f"terms-{rank}.npz", *(terms_of(rank, count) for count in _SIZES))
+    program = """
+buffers = list(np.load(f"terms-{group.rank}.npz").values())
+for buffer in buffers:
+    group.all_reduce_bfloat16(buffer)
+group.wait()
+np.save(f"rank-{group.rank}.npy", np.concatenate(buffers))
+group.close()
+"""
+    terms = [np.concatenate([terms_of(rank, count) for count in _SIZES]) for rank in range(size)]
+    expected = bits(sum_in_rounds(rounded(terms), factors))
+    for host_sizes in placements:
+        run_ranks(host_sizes, program, tmp_path)
+        for rank in range(size):
+            np.testing.assert_array_equal(bits(np.load(tmp_path / f"rank-{rank}.npy")), expected)
 
 
 def test_collectives_keep_their_order(tmp_path):

@@ -1,5 +1,6 @@
 """NCCL between processes, one for each rank. This file is also the program that they run."""
 
+import hashlib
 import json
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import pytest
 from grouphead.backends.selection import open_backend
 from grouphead.comm.nccl import NcclCommunicator, new_unique_id
 from grouphead.errors import DeviceError
+from tests.comm.rounding import bits, rounded, sum_in_rounds, terms_of
 from tests.emulator.installation import child_environment
 
 NCCL_SETTINGS = {
@@ -55,6 +57,31 @@ def reduce_buckets(backend, group):
 
 def expected_buckets(ranks):
     return [digest(sum((r + 2) * values_of(r, n) for r in range(ranks)) + 1) for n in SIZES]
+
+
+def reduce_in_bfloat16(backend, group):
+    """As `reduce_buckets`. They grow, and so does the buffer through which they pass."""
+    buffers = [filled(backend, terms_of(group.rank, size)) for size in SIZES]
+    backend.device.stream.synchronize()
+    for buffer in buffers:
+        buffer *= -1
+        group.all_reduce_bfloat16(buffer)
+    group.wait()
+    for buffer in buffers:
+        buffer *= -1
+    return [fingerprint(backend.download(buffer)) for buffer in buffers]
+
+
+def expected_in_bfloat16():
+    """For two ranks, whose terms can be added in only one way."""
+    terms = (rounded([terms_of(rank, size) for rank in (0, 1)]) for size in SIZES)
+    return [fingerprint(sum_in_rounds(each, [2])) for each in terms]
+
+
+@np.errstate(invalid="ignore")
+def fingerprint(values):
+    """Adding zero takes the sign off a zero."""
+    return hashlib.sha256(bits(values + 0)).hexdigest()
 
 
 def broadcast_a_slice(backend, group):
@@ -129,6 +156,11 @@ def run(scenario, machine, gpus=None, *, own_host_ids=True):
 
 def test_buckets_are_summed_in_order_with_compute(two_gpus):
     assert run(reduce_buckets, two_gpus) == [expected_buckets(2)] * 2
+
+
+@pytest.mark.slow
+def test_buckets_are_summed_in_bfloat16_in_order_with_compute(two_gpus):
+    assert run(reduce_in_bfloat16, two_gpus) == [expected_in_bfloat16()] * 2
 
 
 def test_broadcast_gives_rank_zeros_values(two_gpus):

@@ -9,6 +9,7 @@ import threading
 from contextlib import suppress
 from multiprocessing.connection import Client, Listener
 
+import ml_dtypes
 import numpy as np
 
 ID_BYTES = 128
@@ -19,6 +20,8 @@ _PATIENCE = 120
 
 GARBAGE = 777.0
 """What an aborted collective leaves. It is finite, so no check for NaN can stand in for care."""
+
+_NUMBERS = {4: np.float32, 2: ml_dtypes.bfloat16}
 
 _link_is_broken = threading.Event()
 
@@ -57,8 +60,7 @@ class Member:
 
     def exchange(self, values, root):
         """The sum of all the ranks' values, or with a `root`, that rank's."""
-        reply = self._ask({"count": values.size, "root": root}, values.tobytes())
-        return np.frombuffer(reply, np.float32)
+        return np.frombuffer(self._ask(_request(values, root), values.tobytes()), values.dtype)
 
     def hang(self, values, root):
         """A collective over a broken link, whose error shows only once it runs.
@@ -67,9 +69,9 @@ class Member:
         """
         self.has_failed = True
         self.aborted.wait()
-        garbage = np.full_like(values, GARBAGE)
+        garbage = np.full(values.size, GARBAGE, _NUMBERS[values.itemsize]).view(values.dtype)
         with suppress(OSError):
-            _send(self._hub, {"count": values.size, "root": root}, garbage.tobytes())
+            _send(self._hub, _request(values, root), garbage.tobytes())
         return garbage
 
     def leave(self):
@@ -85,6 +87,10 @@ class Member:
         if refusal:
             raise RefusedError(refusal)
         return reply
+
+
+def _request(values, root):
+    return {"count": values.size, "itemsize": values.itemsize, "root": root}
 
 
 def _send(connection, header, payload):
@@ -132,4 +138,7 @@ def _combine(requests, payloads):
         return f"the ranks are in different collectives: {requests}", b""
     if requests[0]["root"] is not None:
         return None, payloads[requests[0]["root"]]
-    return None, sum(np.frombuffer(payload, np.float32) for payload in payloads).tobytes()
+    # As in a ring, each partial sum is rounded to the type that travels.
+    dtype = _NUMBERS[requests[0]["itemsize"]]
+    total = sum((np.frombuffer(payload, dtype) for payload in payloads), start=dtype(0))
+    return None, total.tobytes()

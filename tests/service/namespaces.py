@@ -2,7 +2,7 @@
 
 import shutil
 import subprocess
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
@@ -11,6 +11,12 @@ ADDRESSES = {"a": "192.0.2.1", "b": "192.0.2.2"}
 
 @pytest.fixture
 def namespaces():
+    with two_namespaces() as inside:
+        yield inside
+
+
+@contextmanager
+def two_namespaces():
     """By name, the prefix that runs a command in each of two, which share only a cable."""
     if not all(map(shutil.which, ("unshare", "nsenter", "ip"))):
         pytest.skip("needs the commands unshare, nsenter and ip")

@@ -23,7 +23,8 @@ from typing import IO, Any
 
 from grouphead.errors import TrainingError
 from grouphead.host.devices import HostDevice
-from grouphead.host.environment import LOOPBACK, MPICH_SETTINGS, worker_environment
+from grouphead.host.environment import worker_environment
+from grouphead.host.links import mpi_settings
 from grouphead.host.pmi import MpiWorld, PmiServer
 from grouphead.host.scripts import ScriptPlace
 from grouphead_service.agent import keeper
@@ -110,7 +111,7 @@ class _Ranks:
             command_pid=os.getpid(),
         )
         environment = worker_environment(os.environ, self._devices, rank, None)
-        environment |= place.variables() | MPICH_SETTINGS | {"FI_TCP_IFACE": LOOPBACK}
+        environment |= place.variables() | mpi_settings(os.environ, place.size, place.size)
         # So that a set of strings has one order on all ranks.
         if environment.get("PYTHONHASHSEED", "random") == "random":
             environment["PYTHONHASHSEED"] = str(self._seed % 2**32)

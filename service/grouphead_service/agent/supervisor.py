@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from grouphead.errors import GroupheadError, InputError
-from grouphead.host.environment import LOOPBACK, worker_environment
+from grouphead.host.environment import worker_environment
+from grouphead.host.links import LOOPBACK
 from grouphead.host.pmi import MpiWorld, PmiServer
 from grouphead.host.routes import interface_towards
 from grouphead.runs.takeover import PendingStart

@@ -12,6 +12,7 @@ import pytest
 import grouphead
 from benchmarks.workloads import WORKLOADS
 from grouphead.backends.selection import open_backend
+from grouphead.comm.nccl import NcclCommunicator, new_unique_id
 from grouphead.data.batches import OnePass, Turn
 from grouphead.ir.expressions import Function
 from tests import recorded
@@ -141,6 +142,21 @@ def test_mixing_and_its_loss_compile_cleanly(tmp_path, precision):
     with recorded_launches() as seen:
         grouphead.Solver(job, device="cuda", keep=()).step()
     compile_and_check(seen, "sm_90")
+
+
+def test_the_conversions_around_an_all_reduce_in_bfloat16_compile_cleanly():
+    with recorded_launches() as seen:
+        backend = open_backend("cuda")
+        group = NcclCommunicator(backend, 0, 1, new_unique_id())
+        with backend.activate():
+            group.all_reduce_bfloat16(backend.allocate(1 << 20))
+            group.close()
+    assert len(seen) == 2
+    compile_and_check(seen, "sm_75")
+    narrowing = [
+        ptx for ptx, _ in compile_and_check(seen, "sm_90").values() if "cvt.rn.bf16" in ptx
+    ]
+    assert len(narrowing) == 1
 
 
 @pytest.mark.parametrize("quarter", range(4))

@@ -10,6 +10,7 @@ import pynvml
 import pytest
 
 from grouphead.diagnostics.doctor.checks import check_driver
+from grouphead.diagnostics.network import Rate
 from grouphead.host.environment import check_shared_memory
 from tests.commands import run_grouphead
 
@@ -53,12 +54,32 @@ def test_the_cpu_passes():
     assert re.search(r"cpu +convolution +passed", done.stdout)
     assert re.search(r"cpu +MPI +passed +MPICH", done.stdout)
     assert re.search(r"cpu +all-reduce +passed +16 MiB among 2 workers in [0-9.]+ ms", done.stdout)
+    assert re.search(r"cpu +transport +passed +shared memory; .* libfabric/tcp", done.stdout)
+
+
+@slow
+def test_the_hosts_provider_and_the_rate_are_in_the_json():
+    done = run_grouphead("doctor", "--json", "--device", "cpu", env={"FI_PROVIDER": "sockets"})
+    details = {row["check"]: row["details"] for row in json.loads(done.stdout)["checks"]}
+    assert details["transport"] == {
+        "transports": ["shared memory"],
+        "between_hosts": "libfabric/sockets",
+    }
+    rate = details["all-reduce"]
+    assert (rate["bytes"], rate["workers"]) == (16 << 20, 2)
+    assert rate["algorithm_bytes_per_second"] * rate["seconds"] == pytest.approx(16 << 20)
+
+
+def test_the_bus_bandwidth_is_what_each_link_of_a_ring_carries():
+    # Of eight ranks, each sends seven eighths of the buffer, twice.
+    assert Rate(bytes=800, workers=8, seconds=2).bus_bandwidth == 700
 
 
 @slow
 def test_each_gpu_passes(two_gpus):
     rows = doctor("--gpus", two_gpus.gpus, env=two_gpus.env)
-    checks = [(name, "cuda") for name in ("driver", "CuPy", "cuDNN", "NCCL", "all-reduce")]
+    checks = [(name, "cuda") for name in ("driver", "CuPy", "cuDNN", "NCCL")]
+    checks += [("all-reduce", "cuda"), ("transport", "cuda")]
     checks += [("convolution", f"cuda:{index}") for index in two_gpus.gpus.split(",")]
     assert {key: status for key, (status, _) in rows.items()} == dict.fromkeys(checks, "passed")
 

@@ -20,6 +20,9 @@ class Communicator(Protocol):
     def all_reduce(self, buffer: Array) -> None:
         """Starts to replace the buffer with its sum over the ranks, the same bits on each."""
 
+    def all_reduce_bfloat16(self, buffer: Array) -> None:
+        """As `all_reduce`, but terms and sums are rounded to bfloat16 before they travel."""
+
     def broadcast(self, buffer: Array) -> None:
         """Starts to replace the buffer with rank 0's."""
 
@@ -37,6 +40,9 @@ class SingleCommunicator:
     size = 1
 
     def all_reduce(self, buffer: Array) -> None:
+        pass
+
+    def all_reduce_bfloat16(self, buffer: Array) -> None:
         pass
 
     def broadcast(self, buffer: Array) -> None:

@@ -6,12 +6,14 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 import mpi4py
+import numpy as np
 
 from grouphead.backends.base import Array
+from grouphead.comm import bfloat16, libfabric
 from grouphead.errors import TrainingError
 
 # Otherwise a rank that fails, or a child that a layer forks, would wait for its peers at exit.
@@ -37,6 +39,7 @@ class MpiCommunicator:
     """
 
     def __init__(self) -> None:
+        libfabric.network()
         _call("MPI_Init_thread", None, None, MPI.THREAD_SERIALIZED, ctypes.byref(ctypes.c_int()))
         self._world = MPI.COMM_WORLD
         self._world.Set_errhandler(MPI.ERRORS_RETURN)
@@ -49,6 +52,10 @@ class MpiCommunicator:
 
     def all_reduce(self, buffer: Array) -> None:
         self._start(partial(self._world.Allreduce, MPI.IN_PLACE, buffer), buffer.nbytes)
+
+    def all_reduce_bfloat16(self, buffer: Array) -> None:
+        if buffer.size:
+            self._start(lambda: self._narrow_sums.all_reduce(buffer), buffer.nbytes)
 
     def broadcast(self, buffer: Array) -> None:
         self._start(partial(self._world.Bcast, buffer), buffer.nbytes)
@@ -64,6 +71,11 @@ class MpiCommunicator:
         self._thread.shutdown()
         _call("MPI_Finalize")
 
+    @cached_property
+    def _narrow_sums(self) -> "_NarrowSums":
+        """Making it is a collective, so the first that needs it does so in its turn."""
+        return _NarrowSums(self._world)
+
     def _start(self, collective: Collective, size_in_bytes: int) -> None:
         self._deferred.append(collective)
         if size_in_bytes > _SMALL_BYTES:
@@ -72,6 +84,43 @@ class MpiCommunicator:
     def _take_deferred(self) -> list[Collective]:
         deferred, self._deferred = self._deferred, []
         return deferred
+
+
+class _NarrowSums:
+    """Sums whose terms travel as bfloat16 and are added in float32.
+
+    There is a round for each prime factor of the group's size. In each, so many ranks divide up
+    what they have, and each adds up one piece. Neighbours come first, so that little is left to
+    cross between hosts. The bits depend on the number of ranks, and not on where those run.
+    """
+
+    def __init__(self, world: MPI.Intracomm) -> None:
+        self._size, self._memory = world.size, np.zeros((2, 0), np.uint16)
+        self._rounds: list[MPI.Comm] = []
+        stride = 1
+        while (left := world.size // stride) > 1:
+            factor = next(each for each in range(2, left + 1) if left % each == 0)
+            first = world.rank - world.rank // stride % factor * stride
+            self._rounds.append(world.Split(first, world.rank))
+            stride *= factor
+
+    def all_reduce(self, buffer: Array) -> None:
+        padded = buffer.size + -buffer.size % self._size
+        if self._memory.shape[1] < padded:
+            self._memory = np.zeros((2, padded), np.uint16)
+        halves = self._memory[0, : buffer.size]
+        bfloat16.narrow(halves, buffer)
+        self._sum(self._memory[0, :padded], self._rounds)
+        bfloat16.widen(buffer, halves)
+
+    def _sum(self, halves: Array, rounds: Sequence[MPI.Comm]) -> None:
+        if rounds:
+            group, terms = rounds[0], self._memory[1, : halves.size]
+            group.Alltoall(halves, terms)
+            own = halves.reshape(group.size, -1)[group.rank]
+            bfloat16.add_rows(own, terms.reshape(group.size, -1))
+            self._sum(own, rounds[1:])
+            group.Allgather(MPI.IN_PLACE, halves)
 
 
 @cache

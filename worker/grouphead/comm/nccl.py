@@ -3,11 +3,15 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
-from grouphead.backends.base import Array, Backend
+from grouphead.backends.base import Array, Backend, Placer
 from grouphead.backends.cuda.libraries import load_nccl
+from grouphead.comm.nccl_log import nccl_log
 from grouphead.errors import DeviceError
+from grouphead.ir.ops import Map
+from grouphead.ir.tensors import Dtype, Tensor
 
 _HIGH_PRIORITY = -1
 """Every other rank waits for a collective, so its blocks go ahead of the backward pass's."""
@@ -55,6 +59,8 @@ class NcclCommunicator:
             self._stream = backend.xp.cuda.Stream(non_blocking=True, priority=_HIGH_PRIORITY)
             self._event = backend.xp.cuda.Event(disable_timing=True)
             self._group = self._nccl.NcclCommunicator(size, unique_id, rank)
+            self._halves = backend.allocate(0)
+        self._conversions: dict[Map, Placer] = {}
         self._failure: str | None = None
         self._closing = threading.Event()
         # An abort frees the group. NCCL allows polling beside another thread's call, but not that.
@@ -67,9 +73,33 @@ class NcclCommunicator:
     def follow(self, backend: Backend) -> None:
         """Serves another back end of the same GPU from now on. No collective may be under way."""
         self._backend, self._compute = backend, backend.device.stream
+        self._conversions.clear()
 
     def all_reduce(self, buffer: Array) -> None:
         self._start(self._group.allReduce, buffer, self._nccl.NCCL_SUM)
+
+    def all_reduce_bfloat16(self, buffer: Array) -> None:
+        """NCCL rounds each partial sum that it passes on.
+
+        To sum in float32 a rank would need every other's term. With eight GPUs in a host, that
+        would put eight times the bytes on the network that NCCL's rings do.
+        """
+        if not buffer.size:
+            return
+        narrowing, widening = _conversions(buffer.size)
+        halves = narrowing.out.storage
+        if self._halves.size < halves.reals:
+            self._in_flight.append(self._halves)
+            self._halves = self._backend.allocate(halves.reals)
+        # One buffer serves all the buckets, since our stream takes them in turn.
+        memory = {halves: self._halves, widening.out.storage: buffer}
+        narrow, widen = (self._conversion(op)(memory) for op in (narrowing, widening))
+        self._take_over(buffer)
+        with self._stream:
+            narrow()
+            kind, add = self._nccl.NCCL_BFLOAT16, self._nccl.NCCL_SUM
+            self._call(self._group.allReduce, self._halves, buffer.size, kind, add)
+            widen()
 
     def broadcast(self, buffer: Array) -> None:
         self._start(self._group.broadcast, buffer, 0)
@@ -89,14 +119,24 @@ class NcclCommunicator:
             self._group.destroy()
 
     def _start(self, collective: Any, buffer: Array, operation_or_root: int) -> None:
-        if not buffer.size:
-            return
+        if buffer.size:
+            self._take_over(buffer)
+            self._call(collective, buffer, buffer.size, self._nccl.NCCL_FLOAT32, operation_or_root)
+
+    def _take_over(self, buffer: Array) -> None:
         self._stream.wait_event(self._compute.record(self._event))
         self._in_flight.append(buffer)
-        pointer, real = buffer.data.ptr, self._nccl.NCCL_FLOAT32
+
+    def _call(self, collective: Any, buffer: Array, *count_type_and_operation: int) -> None:
+        pointer = buffer.data.ptr
         with self._calling, _errors(self._nccl, f"failed on rank {self.rank}"):
             self._require_unbroken()
-            collective(pointer, pointer, buffer.size, real, operation_or_root, self._stream.ptr)
+            collective(pointer, pointer, *count_type_and_operation, self._stream.ptr)
+
+    def _conversion(self, op: Map) -> Placer:
+        if op not in self._conversions:
+            self._conversions[op] = self._backend.prepare(op)
+        return self._conversions[op]
 
     def _require_unbroken(self) -> None:
         if self._failure is not None:
@@ -114,11 +154,18 @@ class NcclCommunicator:
                 self._group.abort()
 
 
+@cache
+def _conversions(size: int) -> tuple[Map, Map]:
+    """To bfloat16, and back."""
+    reals, halves = Tensor.new("reals", (size,)), Tensor.new("halves", (size,), Dtype.BFLOAT16)
+    return Map(halves, reals), Map(reals, halves)
+
+
 @contextmanager
 def _errors(nccl: Any, trouble: str) -> Iterator[None]:
     try:
         yield
     except nccl.NcclError as error:
-        raise DeviceError(
-            f"NCCL {trouble} ({error}); run with NCCL_DEBUG=WARN to see its reason"
-        ) from error
+        warning = nccl_log.last_warning()
+        reason = f'it says "{warning}"' if warning else "run with NCCL_DEBUG=WARN to see its reason"
+        raise DeviceError(f"NCCL {trouble} ({error}); {reason}") from error

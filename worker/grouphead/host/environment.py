@@ -3,13 +3,13 @@
 import os
 import shutil
 import socket
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from grouphead.host.devices import HostDevice
 from grouphead.host.limits import cores
+from grouphead.host.links import nccl_settings
 from grouphead.spec.job import CORES_VARIABLE
 
 # The agent's own token, and what a launcher of the agent would say to a worker, MPI or NCCL.
@@ -22,33 +22,8 @@ _THREAD_VARIABLES = (
     "VECLIB_MAXIMUM_THREADS",
 )
 
-LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-
 SHARED_MEMORY = Path("/dev/shm")
 _SHARED_MEMORY_WANTED = 1 << 30
-
-MPICH_SETTINGS = {
-    # The default, UCX, misreads loopback addresses.
-    "MPIR_CVAR_CH4_NETMOD": "ofi",
-    "FI_PROVIDER": "tcp",
-    # Yields the core now and then. HEAVY_YIELD would sleep at every 8 KB of shared memory.
-    "MPIR_CVAR_CH4_PROGRESS_THROTTLE": "1",
-    # These take over after a few calls. They sum in another order, so a resumed run would differ,
-    # and a kill strands their files in /dev/shm under random names.
-    "MPIR_CVAR_DEVICE_COLLECTIVES": "none",
-    # Sandboxed containers refuse reads of another process's memory, and MPICH does not fall back.
-    "MPIR_CVAR_CH4_CMA_ENABLE": "0",
-}
-
-# NCCL prefers any interface to loopback, even within one host.
-NCCL_ON_LOOPBACK = {
-    "NCCL_SOCKET_IFNAME": "=lo",
-    "NCCL_SOCKET_FAMILY": "AF_INET",
-    "NCCL_NET": "Socket",
-    "NCCL_IB_DISABLE": "1",
-    "NCCL_NET_PLUGIN": "none",
-    "NCCL_RAS_ENABLE": "0",
-}
 
 
 def without_secrets(inherited: Mapping[str, str]) -> dict[str, str]:
@@ -73,10 +48,7 @@ def worker_environment(
     device = devices[index]
     environment["CUDA_VISIBLE_DEVICES"] = device.uuid or ""
     if device.uuid is not None:
-        if interface is None:
-            environment |= NCCL_ON_LOOPBACK
-        else:
-            environment.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+        environment |= nccl_settings(environment, interface)
         if len(set(devices)) < len(devices):
             # NCCL refuses two ranks on one card, unless it takes them to be on different hosts.
             environment["NCCL_HOSTID"] = f"{socket.gethostname()}-{index}"

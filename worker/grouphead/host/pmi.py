@@ -2,13 +2,14 @@
 
 import asyncio
 import itertools
+import os
 import secrets
 import socket
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
-from grouphead.host.environment import LOOPBACK, MPICH_SETTINGS
+from grouphead.host.links import LOOPBACK, mpi_settings
 
 Exchange = Callable[[int, Mapping[str, str]], Awaitable[Mapping[str, str]]]
 """Given a barrier's number and one rank's new keys, waits for all ranks and returns theirs."""
@@ -34,7 +35,7 @@ class MpiWorld:
 
     @property
     def mapping(self) -> str:
-        """Ranks on one host talk through shared memory, and the others through TCP."""
+        """Ranks on one host talk through shared memory, and the others through the network."""
         runs, host = [], 0
         for size, hosts in itertools.groupby(self.host_sizes):
             count = len(list(hosts))
@@ -43,8 +44,10 @@ class MpiWorld:
         return f"(vector,{','.join(runs)})"
 
     def environment(self, rank: int, descriptor: int) -> dict[str, str]:
+        """What a rank needs beyond the variables of this process."""
         place = {"PMI_FD": str(descriptor), "PMI_RANK": str(rank), "PMI_SIZE": str(self.size)}
-        return MPICH_SETTINGS | place | {"FI_TCP_IFACE": self.interface}
+        local = [size for size in self.host_sizes for _ in range(size)][rank]
+        return mpi_settings(os.environ, local, self.size, self.interface) | place
 
     @property
     def shared_memory(self) -> str:

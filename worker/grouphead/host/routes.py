@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import psutil
 
-from grouphead.host.environment import LOOPBACK
+from grouphead.host.links import LOOPBACK
 
 
 def interface_towards(hosts: Iterable[str]) -> str:

@@ -113,6 +113,7 @@ def join_group(
     on_break: Callable[[BaseException], None],
 ) -> "Communicator":
     """`built` is the hash of the net's parameters and its step. Only the library in use loads."""
+    from grouphead.comm import joined
     from grouphead.comm.base import SingleCommunicator
 
     communicator: Communicator
@@ -121,15 +122,23 @@ def join_group(
         return SingleCommunicator()
     if backend.device.is_gpu:
         from grouphead.comm import nccl
+        from grouphead.comm.nccl_log import nccl_log
 
-        unique_id = meeting.agree(*built, nccl.new_unique_id if rank == 0 else bytes)
-        communicator = nccl.NcclCommunicator(backend, rank, size, unique_id, on_break)
+        with nccl_log.captured():
+            unique_id = meeting.agree(*built, nccl.new_unique_id if rank == 0 else bytes)
+            communicator = nccl.NcclCommunicator(backend, rank, size, unique_id, on_break)
+            _count_ranks(communicator, backend, size)
+        group = joined.Group(communicator, "NCCL", nccl_log.transports)
     else:
-        meeting.agree(*built, bytes)
-        from grouphead.comm import mpi
+        from grouphead.comm import libfabric, mpi
 
+        first = meeting.agree(*built, lambda: libfabric.network().encode())
+        libfabric.require_same_network(first.decode())
         communicator = mpi.world()
-    _count_ranks(communicator, backend, size)
+        _count_ranks(communicator, backend, size)
+        group = joined.Group(communicator, "MPI", lambda: libfabric.transports(size))
+    _LOG.info(group.describe())
+    joined.group = group
     return communicator
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from grouphead.comm.nccl import new_unique_id
 from grouphead.errors import InputError
-from grouphead.host.environment import NCCL_ON_LOOPBACK
+from grouphead.host.links import nccl_choices, nccl_settings, unless_chosen
 from grouphead.pycaffe import defaults
 from grouphead.pycaffe.teams import Processes, Team
 
@@ -38,5 +38,5 @@ class NCCL:
 
 
 def _stay_on_this_host() -> None:
-    if "NCCL_SOCKET_IFNAME" not in os.environ:
-        os.environ.update(NCCL_ON_LOOPBACK | dict(os.environ))
+    if not (chosen := nccl_choices(os.environ)).get("NCCL_SOCKET_IFNAME"):
+        os.environ.update(unless_chosen(nccl_settings(os.environ, None), chosen))

@@ -97,6 +97,9 @@ class _Link:
             )
         self._use().all_reduce(buffer)
 
+    def all_reduce_bfloat16(self, buffer: Array) -> None:
+        self._use().all_reduce_bfloat16(buffer)
+
     def broadcast(self, buffer: Array) -> None:
         if self.shared is not None:
             self._use().broadcast(buffer)

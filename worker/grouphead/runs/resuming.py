@@ -97,6 +97,8 @@ def resumed(job: JobSpec, folder: OutputFolder, is_retry: bool) -> tuple[JobSpec
     for each in (current, stored):
         _spell_out_split_seed(each)
     changed = [key for key in _DECIDING_FIELDS if _differ(current.get(key), stored.get(key))]
+    was_narrowed = stored.get("all_reduce_precision") == "bfloat16"
+    changed += ["all_reduce_precision"] * (job.narrows_gradients != was_narrowed)
     changed += ["net.fork"] * (job.net.fork != fork)
     changed += _changed_layers(job, current, stored)[:_MOST_NAMED]
     frozen = net.get("freeze", []) if isinstance(net, dict) else []

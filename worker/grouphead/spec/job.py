@@ -80,6 +80,7 @@ class JobSpec(Placed):
     solver: SolverSpec
     resources: Resources = Field(default_factory=Resources)
     precision: Lower[Precision] = "float32"
+    all_reduce_precision: Lower[Literal["float32", "bfloat16"]] | None = None
     deterministic: bool = False
     memory: Lower[Literal["normal", "low"]] = "normal"
     trace: Annotated[int, Field(ge=0, le=MAX_TRACED_STEPS)] = 0
@@ -103,6 +104,10 @@ class JobSpec(Placed):
         if self.normalize_over is None:
             return self.shard_size is None
         return self.normalize_over == "batch"
+
+    @property
+    def narrows_gradients(self) -> bool:
+        return self.all_reduce_precision == "bfloat16"
 
     @property
     def weight_files(self) -> tuple[str, ...]:
@@ -209,7 +214,9 @@ class JobSpec(Placed):
             }
             for name, section in sections.items()
         }
-        return self.model_dump_json(exclude_unset=True, exclude=empty)
+        # Its default needs no saying, and a sweep or a --set may spell that out.
+        default = {} if self.narrows_gradients else {"all_reduce_precision": True}
+        return self.model_dump_json(exclude_unset=True, exclude={**empty, **default})
 
     @classmethod
     def from_wire(cls, text: str) -> Self:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from grouphead.backends.base import Array
 from grouphead.comm.base import Communicator
 from grouphead.runtime.parameters import FlatParameters
 from grouphead.runtime.segment import LayerProgress
@@ -21,7 +22,7 @@ from grouphead.training.update import Update
 _FIRST_ELEMENTS = 1 << 18
 """A small first bucket starts the exchange early."""
 
-_LARGEST_ELEMENTS = 1 << 22
+BUCKET_ELEMENTS = 1 << 22
 """Each later bucket is twice as large, up to this, to spread the cost of a call."""
 
 
@@ -50,7 +51,7 @@ class Stepper:
         self._outputs = Outputs(self._net)
         # The sum over the shards of each output, and how many ranks have sent each signal.
         self._sums = self._backend.allocate(len(self._outputs.values) + len(_SIGNALS))
-        self._exchange = GradientExchange(self._flat, communicator)
+        self._exchange = GradientExchange(self._flat, communicator, replica.job.narrows_gradients)
         self._has_failed = self._has_sent_sums = False
         losses = self._sums[: len(self._net.losses)]
         self._update = Update(replica, losses, later_shards=self._total - self._own.stop)
@@ -180,27 +181,38 @@ def plan_buckets(flat: FlatParameters) -> list[Bucket]:
         if entry.is_learned and stop - start >= wanted:
             # The owner is a shared weight's first user, and so the last to add to its gradient.
             buckets.append(Bucket(start, stop, entry.owner.position))
-            stop, wanted = start, min(2 * wanted, _LARGEST_ELEMENTS)
+            stop, wanted = start, min(2 * wanted, BUCKET_ELEMENTS)
     return [*buckets, Bucket(0, stop, -1)] if stop else buckets
 
 
 class GradientExchange:
     """One step's all-reduces, each as soon as backward has finished with its bucket.
 
-    Every rank starts the same ones in the same order.
+    Every rank starts the same ones in the same order. If it `narrows`, gradients travel as
+    bfloat16. Running statistics never do, since each step's rounding would stay in them.
     """
 
-    def __init__(self, flat: FlatParameters, communicator: Communicator) -> None:
-        self._communicator = communicator
-        self._buckets = [(b.ready_after, flat.diff[b.start : b.stop]) for b in plan_buckets(flat)]
+    def __init__(
+        self, flat: FlatParameters, communicator: Communicator, narrows: bool = False
+    ) -> None:
+        self._buckets: list[tuple[int, Callable[[Array], None], Array]] = []
+        for each in plan_buckets(flat):
+            middle = max(each.start, flat.statistics_end) if narrows else each.stop
+            if each.start < middle:
+                exact = flat.diff[each.start : middle]
+                self._buckets.append((each.ready_after, communicator.all_reduce, exact))
+            if middle < each.stop:
+                rounded = flat.diff[middle : each.stop]
+                self._buckets.append((each.ready_after, communicator.all_reduce_bfloat16, rounded))
         self._started = 0
         self.progress = LayerProgress(
-            self.after_layer, frozenset(ready for ready, _ in self._buckets)
+            self.after_layer, frozenset(ready for ready, *_ in self._buckets)
         )
 
     def after_layer(self, position: int) -> None:
         while self._started < len(self._buckets) and self._buckets[self._started][0] >= position:
-            self._communicator.all_reduce(self._buckets[self._started][1])
+            _, all_reduce, buffer = self._buckets[self._started]
+            all_reduce(buffer)
             self._started += 1
 
     def after_backward(self) -> None:
@@ -213,5 +225,5 @@ class GradientExchange:
         return self._started < len(self._buckets)
 
     def abandon(self) -> None:
-        self._buckets[-1][1].fill(np.nan)
+        self._buckets[-1][-1].fill(np.nan)
         self.after_backward()

@@ -45,7 +45,10 @@ _VARIABLES = {
     "CUDA_CACHE_PATH": str(_CACHE / "cuda"),
 }
 # NCCL asks NVML about every GPU of the host, so a job that has any gets the files of all.
-_GPU_FILES = ("nvidia*", "infiniband", "gdrdrv", "dxg", "dri")
+_GPU_FILES = ("nvidia*", "gdrdrv", "dxg", "dri")
+# MPI needs them as much as NCCL does. Both find them through /sys, which every job can read.
+_RDMA_FILES = ("infiniband", "hfi1_*")
+_DEVICES = Path("/dev")
 # A service manager sends SIGTERM to every process, and the workers need time to checkpoint.
 _DEAF_TO_SIGTERM = ("/bin/sh", "-c", 'trap "" TERM; exec "$@"', "sh")
 _PROBE_SECONDS = 60.0
@@ -208,7 +211,7 @@ class Sandboxes:
             # The fork server changes to the account. Root's jobs keep their access to data.
             for capability in ("SETUID", "SETGID") if self.account else ("DAC_OVERRIDE",):
                 command += ["--cap-add", f"CAP_{capability}"]
-        command += mounts.arguments(own, _gpu_files() if request.has_gpus else ())
+        command += mounts.arguments(own, _device_files(request.has_gpus))
         return command, mounts.writable
 
     def _learn(self, private: Iterable[bytes]) -> set[Path]:
@@ -269,11 +272,13 @@ def _snapshot_folder(prefix: str | None, home: Path, policy: Policy) -> Path | N
     return folder
 
 
-def _gpu_files() -> list[Path]:
+def _device_files(has_gpus: bool) -> list[Path]:
     """CUDA makes nvidia-uvm on first use with a setuid program, which a sandbox does not allow."""
-    if not Path("/dev/nvidia-uvm").exists() and (program := shutil.which("nvidia-modprobe")):
+    lacks_file = has_gpus and not (_DEVICES / "nvidia-uvm").exists()
+    if lacks_file and (program := shutil.which("nvidia-modprobe")):
         subprocess.run([program, "-u", "-c=0"], capture_output=True)
-    return [path for pattern in _GPU_FILES for path in Path("/dev").glob(pattern)]
+    patterns = _RDMA_FILES + _GPU_FILES * has_gpus
+    return [path for pattern in patterns for path in _DEVICES.glob(pattern)]
 
 
 async def _require_mounted(process: asyncio.subprocess.Process, folders: Iterable[Path]) -> None:

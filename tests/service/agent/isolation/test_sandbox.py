@@ -7,6 +7,8 @@ import signal
 import subprocess
 import sys
 import tempfile
+from contextlib import ExitStack
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -194,3 +196,17 @@ def test_what_the_coordinator_names_stays_hidden_unless_it_is_only_a_namesake(
         assert wrong(lab, ["reads('data/train.npz')"], refused, **request) == []
     logged = {each.args[0].name for each in caplog.records if "also hides" in each.msg}
     assert logged == {"far", "far.key"}
+
+
+def test_a_job_on_cpus_has_the_rdma_devices_and_no_gpu(lab, tmp_path, monkeypatch):
+    (tmp_path / "infiniband").mkdir()
+    (tmp_path / "nvidia0").touch()
+    monkeypatch.setattr(sandbox, "_DEVICES", tmp_path)
+    with ExitStack() as stack:
+        words, _ = lab._command(Request(lab.work_folder, ()), stack, print)
+    devices = [path for flag, path in pairwise(words) if flag == "--dev-bind"]
+    assert devices == [str(tmp_path / "infiniband")]
+    # The libraries find the devices through /sys.
+    assert answer(lab, "sorted(os.listdir('/sys/class'))")[0] == sorted(
+        path.name for path in Path("/sys/class").iterdir()
+    )

@@ -2,18 +2,19 @@
 
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from grouphead.diagnostics.doctor.trial import DeviceTrial, Result
 from grouphead.diagnostics.trials import Train, WorkerFailure
 from grouphead.errors import DeviceError
+from grouphead.host import rdma
 from grouphead.host.devices import CPU, HostDevice, gpu_with_id, visible_gpus
 from grouphead.host.environment import SHARED_MEMORY, check_shared_memory
 
-_CPU_CHECKS = ("oneDNN", "convolution", "MPI", "all-reduce")
-_GPU_CHECKS = ("CuPy", "cuDNN", "NCCL", "convolution", "all-reduce")
+_CPU_CHECKS = ("oneDNN", "convolution", "MPI", "all-reduce", "transport")
+_GPU_CHECKS = ("CuPy", "cuDNN", "NCCL", "convolution", "all-reduce", "transport")
 _FIXES = {
     "oneDNN": "reinstall Grouphead in a new environment",
     "MPI": "reinstall mpich and mpi4py, and take other MPI libraries off LD_LIBRARY_PATH",
@@ -28,6 +29,7 @@ class CheckResult:
     device: str
     status: Literal["passed", "skipped", "warning", "failed"]
     message: str
+    details: dict[str, object] = field(default_factory=dict)
 
 
 def check_machine(
@@ -44,6 +46,7 @@ def check_machine(
     yield CheckResult("shared memory", "host", *check_shared_memory(SHARED_MEMORY, len(gpus)))
     # It only warns, since `run` needs none.
     yield CheckResult("sandbox", "host", "passed" if sandbox[0] else "warning", sandbox[1])
+    yield check_rdma()
     if kind != "cuda":
         yield from _try_out([CPU, CPU], seconds, train)
     if driver:
@@ -54,6 +57,22 @@ def check_machine(
             yield from (
                 CheckResult(name, "cuda", "skipped", "there is no GPU") for name in _GPU_CHECKS[:3]
             )
+
+
+def check_rdma(root: Path = Path("/")) -> CheckResult:
+    """It only warns, since jobs then cross hosts over TCP."""
+    ports = rdma.ports(root)
+    details: dict[str, object] = {"ports": [asdict(port) for port in ports]}
+    if not ports:
+        return CheckResult(
+            "RDMA", "host", "skipped", "there is no InfiniBand or RoCE port", details
+        )
+    found = ", ".join(map(str, ports))
+    if obstacles := "; ".join(rdma.obstacles(root)):
+        return CheckResult(
+            "RDMA", "host", "warning", f"jobs cannot use {found}: {obstacles}", details
+        )
+    return CheckResult("RDMA", "host", "passed", found, details)
 
 
 def check_driver(required: bool) -> tuple[CheckResult, list[HostDevice]]:
@@ -101,10 +120,12 @@ def _try_out(devices: Sequence[HostDevice], seconds: float, train: Train) -> Ite
                 yield row
                 # Workers do not go on without NCCL, and this row has said why.
                 cause = None if check == "NCCL" and row.status == "failed" else cause
-            elif check == "all-reduce" and len(devices) == 1:
+            elif check in ("all-reduce", "transport") and len(devices) == 1:
                 yield CheckResult(check, name, "skipped", "it needs two GPUs")
             elif cause and _is_at_fault(check, name, failure):
                 fix = _FIXES.get(kind if check == "all-reduce" else check)
+                # Such a message has its own fix.
+                fix = None if failure and failure.kind == "input" else fix
                 yield CheckResult(check, name, "failed", f"{cause}; {fix}" if fix else cause)
                 cause = None
             else:
@@ -117,7 +138,9 @@ def _summary(check: str, device: str, results: Sequence[Result]) -> CheckResult 
     """A failure on any worker counts. Without oneDNN the CPU is slower, but right."""
     for result in sorted(results, key=lambda each: each.passed)[:1]:
         if result.passed:
-            return CheckResult(check, device, "passed", result.message)
+            is_unknown = result.details.get("transports") == []
+            status: Literal["skipped", "passed"] = "skipped" if is_unknown else "passed"
+            return CheckResult(check, device, status, result.message, result.details)
         return CheckResult(
             check, device, "warning" if check == "oneDNN" else "failed", result.message
         )

@@ -2,24 +2,20 @@
 
 import json
 import os
-import statistics
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
 
-from grouphead.backends.base import Array, Backend
+from grouphead.backends.base import Array
+from grouphead.comm import joined, libfabric
+from grouphead.diagnostics import network
 from grouphead.errors import DeviceError, GroupheadError
-from grouphead.formats.atomic import publish
 from grouphead.runtime.blob import Blob, slot_of
 from grouphead.runtime.net import Net
 from grouphead.runtime.python.layer import Layer
 
-_ELEMENTS = 1 << 22
-"""As many as the largest bucket of gradients has."""
-
-_REPEATS = 5
 _TOLERANCE = 1e-4
 """Float32 keeps within this, and TF32 does not."""
 
@@ -30,6 +26,9 @@ _NET: list[dict[str, object]] = [
     {"name": "tanh", "type": "TanH"},
     {"name": "scores", "type": "InnerProduct", "num_output": 10},
 ]
+
+_Finding = tuple[str, dict[str, object]]
+"""A message, and the figures in it."""
 
 
 class Probe(Layer):
@@ -44,74 +43,42 @@ class Probe(Layer):
         self._note("convolution", lambda: _convolution(self.device))
 
     def forward(self, bottom: list[Blob], top: list[Blob]) -> None:
-        if self.num_shards == 1:
+        if (group := joined.group) is None:
             return
-        if self.device.is_gpu:
-            self._note("all-reduce", self._nccl_all_reduce)
-            return
-        from mpi4py import MPI  # The worker has started it, and its communicator is idle.
+        if not self.device.is_gpu:
+            from mpi4py import MPI
 
-        self._note("MPI", lambda: " ".join(MPI.Get_library_version().splitlines()[0].split()))
-        self._note(
-            "all-reduce",
-            lambda: self._time(lambda buffer: MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, buffer)),
-        )
+            self._note("MPI", lambda: " ".join(MPI.Get_library_version().splitlines()[0].split()))
+        self._note("all-reduce", lambda: self._rate(group))
+        # Only now, since NCCL makes more connections for a large buffer.
+        self._note("transport", lambda: self._transports(group))
 
-    def _note(self, check: str, examine: Callable[[], str]) -> None:
+    def _note(self, check: str, examine: Callable[[], str | _Finding]) -> None:
         try:
-            passed, message = True, examine()
+            passed, found = True, examine()
         except GroupheadError as error:
-            passed, message = False, str(error)
+            passed, found = False, str(error)
+        message, details = (found, {}) if isinstance(found, str) else found
         gpu = os.environ["CUDA_VISIBLE_DEVICES"] if self.device.is_gpu else None
         with Path(self.param_str, f"{os.getpid()}.jsonl").open("a") as stream:
-            stream.write(json.dumps([check, gpu, passed, message]) + "\n")
+            stream.write(json.dumps([check, gpu, passed, message, details]) + "\n")
 
-    def _nccl_all_reduce(self) -> str:
-        """The worker's own communicator is out of a layer's reach, so this makes a second."""
-        from grouphead.comm import nccl
+    def _rate(self, group: joined.Group) -> _Finding:
+        rate = network.measure(self._backend, group.communicator)
+        return str(rate), asdict(rate) | {
+            "algorithm_bytes_per_second": rate.algorithm_bandwidth,
+            "bus_bytes_per_second": rate.bus_bandwidth,
+        }
 
-        path = Path(self.param_str, "unique-id")
-        if self.shard == 0:
-            publish(path, nccl.new_unique_id())
-        while not path.exists():  # The command's deadline bounds this.
-            time.sleep(0.01)
-        group = nccl.NcclCommunicator(self._backend, self.shard, self.num_shards, path.read_bytes())
-
-        def all_reduce(buffer: Array) -> None:
-            group.all_reduce(buffer)
-            group.wait()
-
-        message = self._time(all_reduce)
-        group.close()
-        return message
-
-    def _time(self, all_reduce: Callable[[Array], object]) -> str:
-        size = self.num_shards
-        seconds = statistics.median(_sums(self._backend, all_reduce, self.shard, size))
-        return (
-            f"{4 * _ELEMENTS >> 20} MiB among {size} workers in {seconds * 1e3:.2f} ms, "
-            f"{4 * _ELEMENTS / seconds / 1e9:.2f} GB/s"
-        )
-
-
-def _sums(
-    backend: Backend, all_reduce: Callable[[Array], object], rank: int, size: int
-) -> Iterator[float]:
-    """The seconds that each takes. A wrong one is raised last, so that no peer is left waiting."""
-    buffer, is_right = backend.allocate(_ELEMENTS), True
-    for _ in range(_REPEATS):
-        buffer.fill(rank + 1)
-        # A small one first, so that all ranks start together, and with their devices idle.
-        all_reduce(together := backend.allocate(1))
-        backend.download(together)
-        start = time.perf_counter()
-        all_reduce(buffer)
-        backend.download(buffer[:1])
-        yield time.perf_counter() - start
-        is_right &= bool(np.all(backend.download(buffer) == size * (size + 1) // 2))
-    if not is_right:
-        fix = "try NCCL_P2P_DISABLE=1" if backend.device.is_gpu else "reinstall mpich and mpi4py"
-        raise DeviceError(f"the sum over {size} workers is wrong; {fix}")
+    def _transports(self, group: joined.Group) -> _Finding:
+        names = network.all_transports(self._backend, group)
+        details: dict[str, object] = {"transports": names}
+        if not names:
+            return "NCCL's log does not say; unset NCCL_DEBUG and NCCL_DEBUG_FILE", details
+        if self.device.is_gpu:
+            return ", ".join(names), details
+        details["between_hosts"] = libfabric.network()
+        return f"{', '.join(names)}; between hosts it would be {libfabric.network()}", details
 
 
 def _convolution(device: str) -> str:

@@ -16,6 +16,7 @@ class Result(NamedTuple):
     gpu: str | None
     passed: bool
     message: str
+    details: dict[str, object]
 
 
 class DeviceTrial:

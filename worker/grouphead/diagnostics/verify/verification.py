@@ -48,7 +48,9 @@ class Verification:
         preflight(job)
         self._scratch = scratch.absolute()
         resources = job.resources.model_copy(update={"min_workers": None})
-        job = job.model_copy(update={"resources": resources, "deterministic": True})
+        # Rounding to bfloat16 would pass for a layer that depends on the number of workers.
+        exact = {"deterministic": True, "all_reduce_precision": None}
+        job = job.model_copy(update={"resources": resources, **exact})
         self._shortened = trial_of(job, steps, self._scratch, snapshot=1)
         self.folder = self._scratch / "run"
         self.job = self._traced("many")

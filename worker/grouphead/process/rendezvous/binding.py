@@ -7,13 +7,15 @@ from dataclasses import dataclass
 
 from grouphead.errors import InputError
 from grouphead.host.devices import CPU, HostDevice, choose_devices, visible_gpus
-from grouphead.host.environment import (
-    LOOPBACK,
-    MPICH_SETTINGS,
-    NCCL_ON_LOOPBACK,
-    worker_environment,
-)
+from grouphead.host.environment import worker_environment
 from grouphead.host.launchers import refuse_foreign_launcher
+from grouphead.host.links import (
+    LOCAL_WORKERS_VARIABLE,
+    mpi_settings,
+    nccl_choices,
+    nccl_settings,
+    unless_chosen,
+)
 from grouphead.spec.job import CORES_VARIABLE, JobSpec
 
 
@@ -85,10 +87,12 @@ def network_settings(place: RankPlacement, inherited: Mapping[str, str]) -> dict
     A group on one host stays on loopback. Across hosts the libraries choose their interfaces.
     """
     # The rank that aborts has already given the cause.
-    ours = MPICH_SETTINGS | {"MPIR_CVAR_SUPPRESS_ABORT_MESSAGE": "1"}
+    ours = {"MPIR_CVAR_SUPPRESS_ABORT_MESSAGE": "1"}
+    ours |= mpi_settings(inherited, place.local_size, place.size)
     if not place.spans_hosts:
-        ours |= NCCL_ON_LOOPBACK | {"FI_TCP_IFACE": LOOPBACK}
-    return {name: value for name, value in ours.items() if name not in inherited}
+        ours |= nccl_settings(inherited, None)
+    local = {LOCAL_WORKERS_VARIABLE: str(place.local_size)}
+    return unless_chosen(ours, nccl_choices(inherited)) | local
 
 
 def pick_gpu(
