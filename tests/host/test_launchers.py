@@ -2,7 +2,7 @@ import pytest
 
 import grouphead
 from grouphead.errors import InputError
-from grouphead.host.launchers import check_started_once
+from grouphead.host.launchers import check_started_once, notice_separate_torchruns
 from grouphead.process.rendezvous.binding import read_placement
 from grouphead_service.cli.main import main
 from tests.service.conftest import tiny
@@ -17,7 +17,6 @@ MPIEXEC = {"PMI_RANK": "1", "PMI_SIZE": "2", "MPI_LOCALRANKID": "1", "MPI_LOCALN
     ("command", "fix"),
     [
         ("run job.yaml", "give it `--workers 2`"),
-        ("worker job.yaml", "use `grouphead run JOB --workers 2`"),
         ("caffe train -solver solver.prototxt", "list its 2 GPUs with -gpu"),
     ],
 )
@@ -27,15 +26,15 @@ def test_no_command_trains_alone_under_torchrun(tiny, monkeypatch, capsys, comma
     for name, value in TORCHRUN.items():
         monkeypatch.setenv(name, value)
     assert main(command.split()) == 2
-    assert f"each would train alone; start it once, without torchrun, and {fix}" in (
-        capsys.readouterr().err
-    )
+    told = capsys.readouterr().err
+    assert f"each would train alone; start it once, without torchrun, and {fix}" in told
+    assert "or have torchrun start `grouphead worker JOB`" in told
     assert not (tiny.folder / "runs").exists()
 
 
 def test_across_hosts_the_advice_is_a_launcher_that_spans_them():
     with pytest.raises(InputError, match="mpiexec -n 8 grouphead worker JOB"):
-        read_placement(TORCHRUN | {"WORLD_SIZE": "8"})
+        read_placement({"HOROVOD_RANK": "1", "HOROVOD_SIZE": "8"})
 
 
 @pytest.mark.parametrize(
@@ -53,10 +52,15 @@ def test_other_launchers_are_refused_too_and_the_way_out_works(rank, size):
     assert read_placement({rank: "0"}).size == 1
 
 
-def test_ranks_that_mpi_joins_may_have_those_variables_unless_torchrun_multiplies_them():
+def test_ranks_that_mpi_joins_may_have_those_variables():
     assert read_placement(MPIEXEC | {"RANK": "1", "WORLD_SIZE": "2"}).size == 2
-    with pytest.raises(InputError, match="torchrun"):
-        read_placement(MPIEXEC | TORCHRUN)
+
+
+@pytest.mark.parametrize(("tasks", "nodes", "told"), [("4", "1", 1), ("4", "4", 0), ("1", "1", 0)])
+def test_a_torchrun_for_each_task_gets_a_notice_unless_they_have_met(tasks, nodes, told):
+    notices, variables = [], {"SLURM_STEP_NUM_TASKS": tasks, "GROUP_WORLD_SIZE": nodes}
+    notice_separate_torchruns(TORCHRUN | variables, notices.append)
+    assert ["give torchrun --nnodes 4" in notice for notice in notices] == [True] * told
 
 
 @pytest.mark.parametrize(

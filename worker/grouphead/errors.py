@@ -67,6 +67,14 @@ class PeerError(TrainingError):
     """Another rank has failed, and is about to say why."""
 
 
+class LostRankError(TrainingError):
+    """A rank never came, or its forerunner has yet to go. Another try may do better."""
+
+
+class TokenError(GroupheadError):
+    """Two ranks do not have the same token."""
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """The end of a message about an unknown name: the likeliest choice, or else all of them."""
     by_lower_case = {choice.lower(): choice for choice in choices}

@@ -2,7 +2,7 @@
 
 from enum import IntEnum
 
-from grouphead.errors import GroupheadError, InputError
+from grouphead.errors import GroupheadError, InputError, LostRankError, TokenError
 from grouphead_service.errors import DeniedError, NotFoundError, UnreachableError
 
 
@@ -15,13 +15,15 @@ class ExitCode(IntEnum):
     NOT_FOUND = 5
     CANCELLED = 6
     TIME_LIMIT = 7
-    """Only of `run --nodes`, where a job that was cancelled is one to start again."""
+    """Only of `run --nodes` and under torchrun, where a cancelled job is one to start again."""
 
 
 _BY_ERROR = {
     InputError: ExitCode.BAD_INPUT,
     UnreachableError: ExitCode.UNREACHABLE,
+    LostRankError: ExitCode.UNREACHABLE,
     DeniedError: ExitCode.DENIED,
+    TokenError: ExitCode.DENIED,
     NotFoundError: ExitCode.NOT_FOUND,
 }
 

@@ -235,8 +235,18 @@ class WorkerConsole:
     def failure_text(self, failure: jobs_pb2.Failure) -> str:
         return str(Failure.from_message(failure))
 
+    def tell_failure(self, failure: jobs_pb2.Failure) -> None:
+        output.say(f"error: {self.failure_text(failure)}")
+
     def exit_code(self, status: jobs_pb2.Job) -> int:
         return exit_code(JobStatus.from_message(status))
+
+    def exit_code_for_retries(self, status: jobs_pb2.Job) -> int:
+        ended = JobStatus.from_message(status)
+        if ended.failure and ended.failure.kind.may_pass:
+            return ExitCode.UNREACHABLE
+        is_at_limit = ended.timed_out and ended.state is State.CANCELLED
+        return ExitCode.TIME_LIMIT if is_at_limit else exit_code(ended)
 
     def tell(self, status: jobs_pb2.Job, folder: Path | None, is_withdrawn: bool) -> None:
         self._diversion.close()

@@ -59,9 +59,17 @@ def run_rank(options: RankOptions, open_console: Callable[[], RankConsole]) -> i
     from grouphead.process.rank import Rank
     from grouphead.process.rendezvous.binding import read_placement
     from grouphead.process.rendezvous.launcher import LauncherRendezvous
+    from grouphead.process.rendezvous.torchrun.variables import Torchrun
 
-    place = read_placement(os.environ)
-    code = Rank(LauncherRendezvous(place, options, open_console(), stop)).run()
+    rendezvous: LauncherRendezvous
+    if given := Torchrun.read(os.environ):
+        from grouphead.process.rendezvous.torchrun.rendezvous import HubGroup, TorchrunRendezvous
+
+        group = HubGroup(given, options, stop)
+        rendezvous = TorchrunRendezvous(group, options, open_console(), stop)
+    else:
+        rendezvous = LauncherRendezvous(read_placement(os.environ), options, open_console(), stop)
+    code = Rank(rendezvous).run()
     # Python drops handlers as it exits, and srun signals the other ranks once one has exited.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     return code

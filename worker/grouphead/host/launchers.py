@@ -1,4 +1,4 @@
-"""Notices a launcher that has started this process as one of several, which would not join up."""
+"""Which launcher has started this process, and whether its copies would each train alone."""
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -14,9 +14,11 @@ class _Launcher(NamedTuple):
     size: str
 
 
+# Kubeflow, Accelerate, DeepSpeed and Lightning set the same.
+_TORCHRUN = _Launcher("torchrun", ("RANK", "LOCAL_RANK", "NODE_RANK"), "WORLD_SIZE")
+
 _FOREIGN = (
-    # Kubeflow, Accelerate, DeepSpeed and Lightning set the same.
-    _Launcher("torchrun", ("RANK", "LOCAL_RANK", "NODE_RANK"), "WORLD_SIZE"),
+    _TORCHRUN,
     _Launcher("horovodrun", ("HOROVOD_RANK",), "HOROVOD_SIZE"),
     _Launcher("jsrun", ("JSM_NAMESPACE_RANK",), "JSM_NAMESPACE_SIZE"),
     _Launcher("mpirun_rsh", ("MV2_COMM_WORLD_RANK",), "MV2_COMM_WORLD_SIZE"),
@@ -32,21 +34,39 @@ _GENERAL = (
 )
 
 
+def is_under_torchrun(variables: Mapping[str, str]) -> bool:
+    """Whether `grouphead worker` is to take its place from RANK and WORLD_SIZE.
+
+    torchrun's own ranks do, whatever has started torchrun. But a batch script may export the two
+    for every program, so beside those of a launcher that starts MPI they mean nothing.
+    """
+    if not variables.keys() & _TORCHRUN.marks or "WORLD_SIZE" not in variables:
+        return False
+    if variables.keys() & {"TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"}:
+        return True
+    starts_mpi = variables.keys() & {"PMI_FD", "MPI_LOCALRANKID"} and _nearest(variables)
+    return not starts_mpi and variables["WORLD_SIZE"].strip() not in ("", "1")
+
+
 def refuse_foreign_launcher(variables: Mapping[str, str], on_one_host: str) -> None:
     """`on_one_host` says how to train with `{}` workers instead."""
     if not (launcher := _of_several(_FOREIGN, variables)):
         return
     size = _count(variables, launcher.size)
     fix = f"start it once, without {launcher.name}, and {on_one_host.format(size)}"
-    if _count(variables, "LOCAL_WORLD_SIZE") < size:
+    cause = "Grouphead's ranks cannot find each other that way"
+    if launcher is _TORCHRUN:
+        cause = "this command's copies cannot find each other"
+        fix += ", or have torchrun start `grouphead worker JOB`, whose ranks can"
+    elif _count(variables, "LOCAL_WORLD_SIZE") < size:
         fix = (
             f"on one host, {fix}; on several, use `srun --mpi=pmi2 -n {size} grouphead worker JOB` "
             f"or `mpiexec -n {size} grouphead worker JOB`"
         )
     raise InputError(
-        f"{launcher.size}={size} is set, as {launcher.name} sets it, but Grouphead's ranks cannot "
-        f"find each other that way, so each would train alone; {fix}. If this process is meant to "
-        f"train alone, put `env -u {launcher.size}` before the command"
+        f"{launcher.size}={size} is set, as {launcher.name} sets it, but {cause}, so each would "
+        f"train alone; {fix}. If this process is meant to train alone, "
+        f"put `env -u {launcher.size}` before the command"
     )
 
 
@@ -64,14 +84,34 @@ def check_started_once(
 def notice_copies(
     variables: Mapping[str, str], subject: str, notice: Callable[[str], object]
 ) -> None:
-    nearest = [each for each in _GENERAL if variables.keys() & each.marks][:1]
-    if launcher := _of_several((*_FOREIGN, *nearest), variables):
+    if launcher := _of_several(_FOREIGN, variables) or _nearest(variables):
         size = _count(variables, launcher.size)
-        start = "srun --mpi=pmi2" if launcher.name == "srun" else "mpiexec"
+        starts = {"srun": f"srun --mpi=pmi2 -n {size}", "torchrun": "torchrun ... --no-python"}
+        start = starts.get(launcher.name, f"mpiexec -n {size}")
         notice(
             f"{launcher.name} has started {size} processes, and {subject} trains alone in each; "
-            f"for one job on all of them, use `{start} -n {size} grouphead worker JOB`"
+            f"for one job on all of them, use `{start} grouphead worker JOB`"
         )
+
+
+def notice_separate_torchruns(
+    variables: Mapping[str, str], notice: Callable[[str], object]
+) -> None:
+    """As with `srun -n 4 torchrun --standalone`, which may be meant to give each task a job."""
+    launcher = _nearest(variables)
+    if launcher and variables.get("GROUP_WORLD_SIZE") == "1":
+        size = _count(variables, launcher.size)
+        notice(
+            f"{launcher.name} has started {size} tasks, and the torchrun in each trains a job of "
+            f"its own; for one job on all of them, give torchrun --nnodes {size} and "
+            "--rdzv-endpoint"
+        )
+
+
+def _nearest(variables: Mapping[str, str]) -> _Launcher | None:
+    """The innermost of the general launchers, if it has started several processes."""
+    present = tuple(each for each in _GENERAL if variables.keys() & each.marks)
+    return _of_several(present[:1], variables)
 
 
 def _of_several(launchers: tuple[_Launcher, ...], variables: Mapping[str, str]) -> _Launcher | None:

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Protocol
 
-from grouphead.errors import GroupheadError, InputError
+from grouphead.errors import GroupheadError, InputError, LostRankError
 from grouphead.host.shortage import describe_shortage
 from grouphead_api.connection import WORKER_SANDBOX_VARIABLE
 from grouphead_api.v1 import jobs_pb2
@@ -31,7 +31,9 @@ def describe(error: BaseException) -> jobs_pb2.Failure:
     failure = jobs_pb2.Failure(kind=jobs_pb2.FAILURE_KIND_ERROR)
     if isinstance(error, InputError):
         failure.kind = jobs_pb2.FAILURE_KIND_INPUT
-    elif isinstance(error, GroupheadError) and _arose_in_a_collective(error):
+    elif isinstance(error, LostRankError) or (
+        isinstance(error, GroupheadError) and _arose_in_a_collective(error)
+    ):
         failure.kind = jobs_pb2.FAILURE_KIND_LOST
     if isinstance(error, GroupheadError):
         message, detail = str(error), getattr(error, "user_traceback", "")
@@ -79,6 +81,7 @@ class Observable(Protocol):
     def solver(self) -> "SolverSpec": ...
     @property
     def best(self) -> "Best | None": ...
+    def await_checkpoint(self) -> None: ...
 
 
 class ProgressMeter:
@@ -103,6 +106,10 @@ class ProgressMeter:
     def work_done(self) -> tuple[int, int]:
         """It changes with each step, and with each batch of an evaluation."""
         return self._trainer.step, self._trainer.test_passes
+
+    def await_checkpoint(self) -> None:
+        """Comes before the process is ended from outside, so that no write is cut short."""
+        self._trainer.await_checkpoint()
 
     def read(self) -> jobs_pb2.Progress:
         step, results = self._trainer.step, self._trainer.test_results

@@ -34,6 +34,7 @@ _OTHERS = (
     r"logs/failure\.txt",
     r"logs/job-until-step-[0-9]+\.yaml",
     r"logs/slurm-[0-9]+\.txt",
+    r"logs/torchrun\.json",
     r"tensorboard/events\.out\.tfevents\.[0-9]+",
     r"kept-code(\.[0-9]+)?\.zip",
 )

@@ -1,4 +1,4 @@
-"""Training on this machine: `run`, and `worker` under `srun` or `mpiexec`."""
+"""Training on this machine: `run`, and `worker` under `srun`, `mpiexec` or `torchrun`."""
 
 import math
 import os
@@ -166,6 +166,11 @@ def add_worker_arguments(parser: ArgumentParser) -> None:
     existing(
         "--overwrite", action="store_true", help="replace the folder's run, but not on requeue"
     )
+    existing(
+        "--resume-if-present",
+        action="store_true",
+        help="resume if the folder holds this job's run, and otherwise start it",
+    )
     add("--set", action="append", default=[], metavar="a.b=v", help="change a field of the job")
     add("--json", action="store_true", help="print the outcome as one JSON value")
     _add_checkpoint_arguments(parser)
@@ -177,7 +182,8 @@ def add_worker_arguments(parser: ArgumentParser) -> None:
 def execute_worker(arguments: Namespace) -> ExitCode:
     def load_job(ranks: int) -> "JobSpec":
         arguments.workers = ranks
-        may_resume = arguments.resume or "SLURM_RESTART_COUNT" in os.environ
+        is_restartable = os.environ.keys() & {"SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"}
+        may_resume = bool(arguments.resume or arguments.resume_if_present or is_restartable)
         with output.prints_to_stderr():
             changes = options.job_changes(arguments)
             return front.load_job_to_train(arguments.job, changes, may_resume)
@@ -196,6 +202,7 @@ def execute_worker(arguments: Namespace) -> ExitCode:
         out=arguments.out,
         resume=arguments.resume,
         overwrite=arguments.overwrite,
+        resume_if_present=arguments.resume_if_present,
         start_timeout=arguments.start_timeout,
         join_timeout=arguments.join_timeout,
         stall_timeout=arguments.stall_timeout,

@@ -87,6 +87,7 @@ class RankOptions:
     out: Path | None
     resume: bool
     overwrite: bool
+    resume_if_present: bool
     start_timeout: float
     join_timeout: float
     stall_timeout: float
@@ -105,7 +106,13 @@ class RankConsole(Protocol):
 
     def failure_text(self, failure: "Failure") -> str: ...
 
+    def tell_failure(self, failure: "Failure") -> None:
+        """For a rank whose output is apart from that of the one that tells the outcome."""
+
     def exit_code(self, status: "Job") -> int: ...
+
+    def exit_code_for_retries(self, status: "Job") -> int:
+        """As under `run --nodes`: a lost rank and the time limit have codes of their own."""
 
     def tell(self, status: "Job", folder: Path | None, is_withdrawn: bool) -> None:
         """Prints the outcome. One rank does, once."""

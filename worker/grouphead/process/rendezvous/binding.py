@@ -38,7 +38,7 @@ def read_placement(variables: Mapping[str, str]) -> RankPlacement:
     """Refuses a group that MPI cannot form, whose ranks would each train as if alone."""
     place = _mpi_placement(variables)
     # A batch script may export RANK and WORLD_SIZE for every program, beside srun's own.
-    if place.size == 1 or "TORCHELASTIC_RUN_ID" in variables:
+    if place.size == 1:
         refuse_foreign_launcher(variables, "use `grouphead run JOB --workers {}`")
     return place
 

@@ -57,10 +57,11 @@ class LauncherRendezvous:
         options: RankOptions,
         console: RankConsole,
         stop: threading.Event,
+        group: MpiGroup | None = None,
     ) -> None:
         self.has_peers = place.size > 1
         self._place, self._options, self._console, self._stop = place, options, console, stop
-        self._group = MpiGroup(place.size)
+        self._group = group or MpiGroup(place.size)
         self._timer = _DeadlineTimer(self._time_out)
         restarts = os.environ.get("SLURM_RESTART_COUNT", "")
         self._status = jobs_pb2.Job(
@@ -116,6 +117,7 @@ class LauncherRendezvous:
         job = self._job = JobSpec.from_wire(wire)
         self._status.max_iter, self._status.batch_size = job.solver.max_iter, job.batch_size
         log = self._logs / f"rank-{rank}.log"
+        self._check_shared(self._logs)
         with _writing(log.parent):
             log_to(logging.FileHandler(log, encoding="utf-8", errors="backslashreplace"))
             self._log_file = log.stat()
@@ -163,7 +165,8 @@ class LauncherRendezvous:
                 thread.join()
             meter.read()  # So that the speed takes in no time after the last step.
         # A launcher may end all ranks when one exits, so none does before rank 0 has saved.
-        self._group.gather(None)
+        # The first rank to reach the time limit has stopped the others, whose clocks lag.
+        self._status.timed_out = any(self._group.gather(self._status.timed_out))
 
     def _should_stop(self) -> bool:
         limit = self._job.resources.time_limit
@@ -184,15 +187,13 @@ class LauncherRendezvous:
 
     def leave(self, communicator: "Communicator | None") -> int:
         self._timer.expect(math.inf, "")
-        code = self._console.exit_code(self._status)
-        if self._place.rank == 0:
-            self._tell()
+        code = self._conclude()
         backstop = threading.Timer(self._options.join_timeout, exit_now, [code])
         backstop.start()
         try:
             self._group.gather(None)
             self._group.leave(communicator)
-        except GroupheadError as error:
+        except (GroupheadError, RuntimeError) as error:  # MPI's own errors are of that kind.
             _LOG.info("could not leave the group", exc_info=error)
         finally:
             backstop.cancel()
@@ -202,7 +203,7 @@ class LauncherRendezvous:
     def fail(self, failure: jobs_pb2.Failure) -> NoReturn:
         self._failing.acquire()
         self.finish(self._signed(failure))
-        code = self._console.exit_code(self._status)
+        code = self._exit_code()
         try:
             if not self._is_first(failure):
                 time.sleep(_YIELD_SECONDS)  # The first rank ends this one meanwhile.
@@ -211,6 +212,14 @@ class LauncherRendezvous:
                 time.sleep(_RELAY_SECONDS)  # An aborting launcher drops what it has yet to relay.
         finally:
             self._group.abort(code)
+
+    def _conclude(self) -> int:
+        if self._place.rank == 0:
+            self._tell()
+        return self._exit_code()
+
+    def _exit_code(self) -> int:
+        return self._console.exit_code(self._status)
 
     def _tell(self) -> None:
         """A rank that fails aborts the group, so rank 0 may never get to close the run's plan."""
@@ -226,20 +235,45 @@ class LauncherRendezvous:
         from grouphead.runs.plan import plan_run
 
         options = self._options
-        if earlier := _earlier_run(options):
+        if earlier := self._earlier_run():
             plan = plan_run(job, earlier, resume=True)
         else:
-            plan = plan_run(job, options.out, options.resume, options.overwrite)
+            how = options.resume, options.overwrite, options.resume_if_present
+            plan = plan_run(job, options.out, *how)
         self._held.enter_context(plan.open())
         with _writing(plan.folder):
             logs = PendingStart(plan.folder).logs
             logs.mkdir(exist_ok=True)
             (logs / FAILURE).unlink(missing_ok=True)
-            if "SLURM_JOB_ID" in os.environ:
-                publish(*_slurm_note(logs, options))
+            self._mark_as_own(logs)
         places = dict.fromkeys(f"{each.device} of {each.host}" for each in ranks)
         self._console.announce(plan, f"{len(ranks)} rank(s) on {', '.join(places)}")
         return plan.job.to_wire(), str(plan.folder), str(logs)
+
+    def _earlier_run(self) -> Path | None:
+        """The run that an earlier start of this batch job left.
+
+        Slurm repeats a requeued job's command unchanged, `--overwrite` included. So each run notes
+        the job and command that made it, and only a run with this job's note is resumed unasked.
+        """
+        out = self._options.out
+        folders = sorted([expand_path(out)] if out else Path("runs").glob("*"), reverse=True)
+        return next((folder for folder in folders if self._is_own_run(folder / LOGS)), None)
+
+    def _is_own_run(self, logs: Path) -> bool:
+        note, content = _slurm_note(logs, self._options)
+        with suppress(OSError):
+            return (
+                os.environ.get("SLURM_RESTART_COUNT", "0") != "0" and note.read_bytes() == content
+            )
+        return False
+
+    def _mark_as_own(self, logs: Path) -> None:
+        if "SLURM_JOB_ID" in os.environ:
+            publish(*_slurm_note(logs, self._options))
+
+    def _check_shared(self, logs: Path) -> None:
+        """Here a rank finds out by itself, as it opens its log."""
 
     @contextmanager
     def _together(self) -> Iterator[None]:
@@ -328,23 +362,6 @@ class _DeadlineTimer:
                 self._expire(complaint)
                 return
             time.sleep(_LOOK_SECONDS)
-
-
-def _earlier_run(options: RankOptions) -> Path | None:
-    """The run that an earlier start of this Slurm job left.
-
-    Slurm repeats a requeued job's command unchanged, `--overwrite` included. So each run notes the
-    job and command that made it, and only a run with this job's note is resumed unasked.
-    """
-    if os.environ.get("SLURM_RESTART_COUNT", "0") == "0":
-        return None
-    folders = [expand_path(options.out)] if options.out else Path("runs").glob("*")
-    for folder in sorted(folders, reverse=True):
-        note, content = _slurm_note(folder / LOGS, options)
-        with suppress(OSError):
-            if note.read_bytes() == content:
-                return folder
-    return None
 
 
 def _slurm_note(logs: Path, options: RankOptions) -> tuple[Path, bytes]:

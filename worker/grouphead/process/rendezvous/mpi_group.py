@@ -45,7 +45,7 @@ class MpiGroup:
                 f"{self._size}; use srun --mpi=pmi2, or the mpiexec beside grouphead"
             )
         self._world.Barrier()
-        _unlink_shared_memory()
+        unlink_shared_memory()
 
     def gather(self, value: Any) -> list[Any]:
         """Each rank's value, by way of JSON."""
@@ -70,14 +70,14 @@ class MpiGroup:
     def abort(self, code: int) -> NoReturn:
         """Has the launcher end every rank. Any thread may call it."""
         try:
-            _unlink_shared_memory()
+            unlink_shared_memory()
             if self._world is not None:
                 self._world.Abort(code)
         finally:
             exit_now(code)
 
 
-def _unlink_shared_memory() -> None:
+def unlink_shared_memory() -> None:
     """MPICH's files need no name once all ranks have mapped them.
 
     A kill would strand them, and a requeued job, whose files have the same names, would hang.

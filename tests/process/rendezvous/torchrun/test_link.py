@@ -1,0 +1,108 @@
+"""The meeting alone, with each rank on a thread of this process."""
+
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from grouphead.errors import InputError, LostRankError, TokenError
+from grouphead.process.rendezvous.torchrun.hub import seat_of
+from grouphead.process.rendezvous.torchrun.link import HubLink
+from grouphead.process.rendezvous.torchrun.messages import Admission, Applicant, Greeting
+from grouphead.process.rendezvous.torchrun.variables import Torchrun
+from grouphead_api.v1 import jobs_pb2
+from tests.process.rendezvous.torchrun.by_hand import free_port
+from tests.service.cluster import until
+
+
+def applicant(rank, host="a", cores="all", out="out"):
+    return Applicant(
+        rank=rank, job={"--out": out}, host_name=host, host=host, cores=cores, agent="", restarts=0
+    )
+
+
+class Ranks:
+    def __init__(self, pool):
+        self.port, self.stop, self.links, self._pool = free_port(), threading.Event(), [], pool
+
+    def join(self, rank, size=2, token="secret", seconds=60, **facts):
+        given = Torchrun(rank, size, address="localhost", port=self.port)
+        self.links.append(link := HubLink(given, applicant(rank, **facts), token))
+        return self._pool.submit(link.join, seconds, self.stop)
+
+    def listeners(self):
+        found = psutil.Process().net_connections("tcp")
+        return [c.laddr.ip for c in found if c.status == "LISTEN" and c.laddr.port == self.port]
+
+
+@pytest.fixture
+def ranks():
+    with ThreadPoolExecutor(8) as pool:
+        yield (group := Ranks(pool))
+        group.stop.set()
+    for link in group.links:
+        link.close()
+
+
+def test_strangers_are_turned_away_and_the_group_still_forms(ranks):
+    first = ranks.join(0)
+    assert until(ranks.listeners) == ["127.0.0.1"]
+    for junk in b"GET / HTTP/1.1\r\n\r\n", b'{"kind": "ending", "failure": ""}\n', b"\xff\n":
+        with socket.create_connection(("127.0.0.1", ranks.port)) as stranger:
+            stranger.sendall(junk)
+            [greeting] = stranger.makefile("rb").readlines()
+            assert b"secret" not in greeting
+    for token in "another", "":
+        with pytest.raises(TokenError, match="the same GROUPHEAD_TOKEN"):
+            ranks.join(1, token=token).result()
+    with pytest.raises(InputError, match="its --out is 'other', but rank 0's is 'out'"):
+        ranks.join(1, out="other").result()
+    with pytest.raises(InputError, match="already in use; give each job a MASTER_PORT"):
+        ranks.join(0).result()
+    assert ranks.join(1).result().group == first.result().group
+    assert ranks.listeners() == []
+
+
+def test_a_hub_without_the_token_is_not_joined(ranks):
+    with socket.create_server(("127.0.0.1", ranks.port)) as listener:
+        joining = ranks.join(1)
+        with listener.accept()[0] as line:
+            for message in Greeting(group="0" * 16, challenge="c"), Admission(proof="0" * 64):
+                line.sendall(message.model_dump_json().encode() + b"\n")
+            with pytest.raises(TokenError, match="does not have this rank's token"):
+                joining.result()
+
+
+def test_of_two_with_one_rank_one_is_refused_and_the_missing_rank_is_named(ranks):
+    waiting = [ranks.join(0, size=3), ranks.join(1, size=3), ranks.join(1, size=3)]
+    [refused] = until(lambda: [each for each in waiting if each.done()])
+    assert "is rank 1 already" in str(refused.exception())
+    waiting.remove(refused)
+    ranks.links[0]._give_up()
+    for each in waiting:
+        with pytest.raises(LostRankError, match=r"rank\(s\) 2 of 3 did not come"):
+            each.result()
+
+
+def test_no_rank_waits_past_its_timeout_or_a_stop(ranks):
+    with pytest.raises(LostRankError, match=r"rank 1 could not join .* within 0\.1 s"):
+        ranks.join(1, seconds=0.1).result()
+    ranks.stop.set()
+    assert isinstance(ranks.join(0).exception(), KeyboardInterrupt)
+
+
+def test_all_hear_the_first_failure(ranks):
+    for each in [ranks.join(1), ranks.join(0)]:
+        each.result()
+    for link, message in zip(ranks.links, ("first", "second"), strict=True):
+        assert link.report(jobs_pb2.Failure(message=message)).message == "first"
+
+
+def test_hosts_may_hold_ranks_in_any_order():
+    places = [("a", "0"), ("a", "1"), ("b", "0"), ("a", "0")]
+    members = [applicant(rank, *place) for rank, place in enumerate(places)]
+    seat = seat_of(3, members, ["::1", "::1", "192.0.2.2", "::1"], "0" * 16)
+    assert (seat.host_sizes, seat.host, seat.peers) == ([2, 1, 1], 2, ["192.0.2.2"])
+    assert (seat.local_rank, seat.local_size, seat.core_sharers) == (2, 3, 2)
