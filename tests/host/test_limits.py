@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from grouphead.errors import InputError
 from grouphead.host import limits
 from grouphead.host.devices import CPU
 from grouphead.host.environment import worker_environment
@@ -114,6 +115,34 @@ def test_with_no_limit_the_host_is_the_limit(lay_out, layout):
 def test_less_than_a_core_is_one_core(lay_out):
     lay_out("0::/", VERSION_2, "/", {"cpu.max": "50000 100000"})
     assert limits.cores() == 1
+
+
+@pytest.mark.parametrize(
+    ("share", "quota", "threads"),
+    [
+        ("0.5", "max", 32),
+        (" 1/3\r", "max", 21),
+        (".001", "max", 1),
+        ("1", "max", 64),
+        ("", "max", 64),
+        ("0.5", "800000", 8),
+        ("0.5", "4000000", 32),
+    ],
+)
+def test_containers_share_the_machine_but_not_their_quotas(
+    lay_out, monkeypatch, share, quota, threads
+):
+    lay_out("0::/", VERSION_2, "/", {"cpu.max": f"{quota} 100000"})
+    monkeypatch.setenv("GROUPHEAD_CPU_SHARE", share)
+    environment = worker_environment({}, [CPU], 0, None)
+    assert environment["OMP_NUM_THREADS"] == environment["GROUPHEAD_WORKER_CORES"] == str(threads)
+
+
+@pytest.mark.parametrize("share", ["0", "2", "-0.5", "50%", "0,5", "1/0", "nan", "1e-999999999"])
+def test_a_share_must_be_a_fraction(monkeypatch, share):
+    monkeypatch.setenv("GROUPHEAD_CPU_SHARE", share)
+    with pytest.raises(InputError, match=f'GROUPHEAD_CPU_SHARE is "{share}"; give a fraction'):
+        limits.cores()
 
 
 def test_address_space_in_use_is_not_free(lay_out, monkeypatch):

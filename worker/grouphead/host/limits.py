@@ -14,6 +14,8 @@ from typing import NamedTuple
 
 import psutil
 
+from grouphead.errors import InputError
+
 _PROC = Path("/proc")
 
 # Each pair has version 2's name, and version 1's.
@@ -37,6 +39,8 @@ def cores(logical: bool = False) -> int:
     limits = [psutil.cpu_count(logical=logical) or psutil.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
+    # A quota is this container's own, so only what it has in common with others is shared.
+    limits.append(_share_of(min(limits)))
     for group in _cgroups("cpu"):
         words = _read(group / "cpu.max").split() or [
             _read(group / f"cpu.cfs_{name}_us") for name in ("quota", "period")
@@ -45,6 +49,17 @@ def cores(logical: bool = False) -> int:
         if len(words) == 2 and all(word.isdecimal() for word in words):
             limits.append(max(int(words[0]) // int(words[1]), 1))
     return min(*limits, _slurm_cpus() or limits[0])
+
+
+def _share_of(count: int) -> int:
+    """For containers that cannot see each other, and whose files cannot know the host's size."""
+    text = os.environ.get("GROUPHEAD_CPU_SHARE", "").strip() or "1"
+    if found := re.fullmatch(r"(\d*\.?\d+)(?:/(\d+))?", text):
+        part, whole = float(found[1]), float(found[2] or 1)
+        if 0 < part <= whole:
+            return max(int(round(count * part / whole, 6)), 1)
+    fix = "give a fraction of the machine's cores that is above 0 and at most 1, such as 0.5 or 1/3"
+    raise InputError(f'GROUPHEAD_CPU_SHARE is "{text}"; {fix}')
 
 
 def memory_capacity() -> int:
