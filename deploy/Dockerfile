@@ -24,15 +24,20 @@ COPY worker worker
 RUN hatchling build --target wheel --directory /wheel
 
 FROM ${BASE} AS base
-# oneDNN needs libgomp1.
+# oneDNN needs libgomp1. Without the last three, NCCL and MPI cannot use InfiniBand or RoCE.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends libgomp1 openssl \
-    && rm -rf /var/lib/apt/lists/*
+    && apt-get install --yes --no-install-recommends \
+        libgomp1 openssl ibverbs-providers libibverbs1 librdmacm1 \
+    && apt-get clean && rm -rf /var/lib/apt/lists/*
+# Python's image has no bytecode for the standard library, and our user cannot write any.
+RUN python -m compileall -q -x '/(site-packages|idlelib|lib2to3|tkinter|turtledemo|test)/' \
+    "$(python -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')"
 # A new volume takes the owner and mode of the folder that it covers.
 RUN useradd --uid 10001 --user-group --create-home grouphead \
     && install --directory --owner grouphead --group grouphead --mode 700 \
         /var/lib/grouphead/state /var/lib/grouphead/work /var/lib/grouphead/key \
         /var/lib/grouphead/trust /var/lib/grouphead/enrolment
+COPY deploy/image/install-dependencies /usr/local/share/grouphead/
 WORKDIR /home/grouphead
 ENTRYPOINT ["grouphead"]
 CMD ["--help"]
@@ -40,7 +45,7 @@ CMD ["--help"]
 # CUDA's libraries come as wheels, and the driver from the host, so it needs no CUDA base image.
 FROM base AS cuda
 COPY --from=requirements /source/cuda.txt /usr/local/share/grouphead/requirements.txt
-RUN pip install --no-cache-dir --requirement /usr/local/share/grouphead/requirements.txt
+RUN cd /usr/local/share/grouphead && sh install-dependencies requirements.txt
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 COPY --chmod=755 deploy/bin/ /usr/local/bin/
 COPY --from=wheel /wheel/ /usr/local/share/grouphead/
@@ -50,7 +55,7 @@ USER 10001:10001
 
 FROM base AS cpu
 COPY --from=requirements /source/cpu.txt /usr/local/share/grouphead/requirements.txt
-RUN pip install --no-cache-dir --requirement /usr/local/share/grouphead/requirements.txt
+RUN cd /usr/local/share/grouphead && sh install-dependencies requirements.txt
 COPY --chmod=755 deploy/bin/ /usr/local/bin/
 COPY --from=wheel /wheel/ /usr/local/share/grouphead/
 ARG PACKAGES=""

@@ -10,9 +10,10 @@ services:
       target: cuda
       args:
         CUDA_EXTRA: ${GROUPHEAD_CUDA_EXTRA:-cuda12}
-        PACKAGES: ${GROUPHEAD_PACKAGES:-}
-    command: [agent, --work, /var/lib/grouphead/work, --cpu-workers, "${GROUPHEAD_CPU_WORKERS:-0}"]
+        PACKAGES: "${GROUPHEAD_PACKAGES:- }"
+    command: agent --work /var/lib/grouphead/work --cpu-workers ${GROUPHEAD_CPU_WORKERS:-0}
     environment:
+      GROUPHEAD_CPU_SHARE: ${GROUPHEAD_CPU_SHARE:-1}
       # Compiled kernels then outlast the container.
       CUPY_CACHE_DIR: /var/lib/grouphead/work/kernels
     shm_size: 8gb

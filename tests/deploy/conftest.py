@@ -1,7 +1,10 @@
+import shutil
+
 import pytest
 
 from tests.deploy import images
 from tests.deploy.cluster.fixtures import cluster, namespace, pytest_runtest_makereport  # noqa: F401
+from tests.deploy.programs import require
 
 
 def pytest_collection_modifyitems(config, items):
@@ -18,3 +21,12 @@ def pytest_collection_modifyitems(config, items):
 def image():
     """The CPU image of this checkout."""
     return images.build()
+
+
+@pytest.fixture(scope="session")
+def unpacked(image, tmp_path_factory):
+    """The folder from which `containers.Runtime` runs that image."""
+    require("runc", "catatonit")
+    images.unpack(image, folder := tmp_path_factory.mktemp("image"))
+    yield folder
+    shutil.rmtree(folder)

@@ -1,40 +1,110 @@
-"""Runs the compose file's services as processes in namespaces, with no container engine.
+"""Runs the image with runc, alone or as the Compose file's services. It stands in for an engine."""
 
-Each has its own network, host name, processes and /dev/shm, and the image's user with no
-capabilities. Its root holds its volumes, and this machine's system and Python, read-only, in place
-of the image's. It must be used as root, within `switch.isolated`.
-"""
-
+import json
 import os
-import shlex
 import shutil
 import subprocess
-import sys
 from pathlib import Path
+from typing import NamedTuple
 
-import psutil
-
-from tests import commands
-from tests.deploy import files
-from tests.deploy.files import ROOT, Mount
-from tests.service.cluster import PATIENCE, until
+from tests.deploy.images import confined
+from tests.service.cluster import until
 from tests.service.switch import Switch
 
-_SYSTEM = "/bin", "/etc", "/lib", "/lib64", "/sbin", "/usr", sys.base_prefix, sys.prefix, str(ROOT)
+_PATIENCE = 300
+_MOUNT_ROOT = 'mount -t overlay -o "$1" root rootfs && shift && exec "$@"'
+
+
+class Mount(NamedTuple):
+    source: Path
+    target: str
+    read_only: bool = False
+
+
+class Runtime:
+    """A container has the image's user, no capabilities and no cgroup, and an init process."""
+
+    def __init__(self, unpacked, folder):
+        self.rootfs, self._folder, self._count = unpacked / "rootfs", folder, 0
+        self._image = json.loads((unpacked / "image.json").read_text())["OCIv1"]["config"]
+        # Only with that flag does runc do without a cgroup.
+        self._runc = "runc", f"--root={folder}/runc", "--rootless=true"
+
+    def create(self, service, mounts, network=None):
+        """Gives its name and the words that run it.
+
+        `service` has Compose's keys. `network` is as from `Switch`; by default it has none.
+        """
+        self._count += 1
+        bundle = self._folder / (name := f"container-{self._count}")
+        for part in "rootfs", "changes", "work":
+            (bundle / part).mkdir(parents=True)
+        (bundle / "config.json").write_text(json.dumps(self._spec(service, mounts, network)))
+        layers = f"lowerdir={self.rootfs},upperdir=changes,workdir=work"
+        run = confined("sh", "-c", _MOUNT_ROOT, "sh", layers, *self._runc, "run", name)
+        return name, [*(network or ()), "env", f"--chdir={bundle}", *run]
+
+    def run(self, service, mounts, network=None):
+        """Gives what it printed."""
+        _, command = self.create(service, mounts, network)
+        result = _capture(command)
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result.stdout
+
+    def execute(self, name, script):
+        return _capture(confined(*self._runc, "exec", name, "sh", "-c", script))
+
+    def _spec(self, service, mounts, network):
+        """In the format of the OCI's runtime specification."""
+        image = self._image
+        user, group = map(int, image["User"].split(":"))
+        variables = dict(each.split("=", 1) for each in image["Env"])
+        variables |= service.get("environment", {})
+        program = service.get("entrypoint") or image["Entrypoint"]
+        init = Mount(shutil.which("catatonit"), "/sbin/init", True)
+        mounted = [
+            ("/proc", "proc", "proc", []),
+            ("/sys", "sysfs", "sysfs", ["ro"]),
+            ("/dev", "tmpfs", "tmpfs", ["mode=755"]),
+            ("/dev/shm", "tmpfs", "shm", ["mode=1777", f"size={service.get('shm_size', '64m')}"]),
+            *((target, "tmpfs", "tmpfs", ["mode=1777"]) for target in service.get("tmpfs", ())),
+            *(
+                (each.target, "bind", str(each.source), ["bind", "ro" if each.read_only else "rw"])
+                for each in (init, *mounts)
+            ),
+        ]
+        spaces = "pid", "ipc", "uts", "mount", *([] if network else ["network"])
+        keys = "destination", "type", "source", "options"
+        return {
+            "ociVersion": "1.0.2",
+            "root": {"path": "rootfs", "readonly": service.get("read_only", False)},
+            "hostname": service.get("hostname", "container"),
+            "process": {
+                "args": [init.target, "--", *program, *map(str, service["command"])],
+                "env": [f"{name}={value}" for name, value in variables.items()],
+                "cwd": service.get("working_dir", image["WorkingDir"]),
+                "user": {"uid": user, "gid": group},
+                "capabilities": {},
+                "noNewPrivileges": True,
+            },
+            "mounts": [dict(zip(keys, each, strict=True)) for each in mounted],
+            "linux": {"namespaces": [{"type": kind} for kind in spaces]},
+        }
 
 
 class Project:
-    def __init__(self, folder, variables):
-        self.services, self.image = files.services(variables), files.image("cpu")
-        self._folder, self._switch, self._running = folder, Switch(), {}
-        self._networks = {name: self._switch.add_host(name) for name in self.services}
+    """Compose's services, each a host on a switch. Make it within `switch.isolated`."""
+
+    def __init__(self, unpacked, folder, services):
+        self.services, self._runtime = services, Runtime(unpacked, folder)
+        self._folder, self._switch, self._running, self._names = folder, Switch(), {}, {}
+        self._networks = {name: self._switch.add_host(name) for name in services}
         self.addresses = self._switch.addresses
         lines = [f"{address} {name}\n" for name, address in self.addresses.items()]
         (folder / "hosts").write_text("".join(["127.0.0.1 localhost\n", *lines]))
-        self._install_programs()
 
     def up(self):
-        """As `docker compose up --wait`."""
+        """As `docker compose up --wait`, but nothing may need a second start."""
         started = set()
 
         def start(name):
@@ -43,7 +113,7 @@ class Project:
                 if need["condition"] == "service_healthy":
                     self.await_health(other)
                 else:
-                    assert self._running[other].wait(PATIENCE) == 0, self.log(other)
+                    assert self.wait(other) == 0, self.log(other)
             if name not in started:
                 started.add(name)
                 self.start(name)
@@ -56,37 +126,33 @@ class Project:
                 self.await_health(name)
 
     def start(self, name):
+        self._names[name], command = self._runtime.create(*self._parts(name))
         with (self._folder / f"{name}.log").open("a") as log:
-            command = self._contained(name, self._command(name))
-            self._running[name] = subprocess.Popen(command, stdout=log, stderr=log)
+            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+            self._running[name] = subprocess.Popen(command, **streams)
+
+    def wait(self, name):
+        return self._running[name].wait(_PATIENCE)
 
     def stop(self, name):
         """Sends SIGTERM, as `docker compose stop` does, and gives the exit status."""
-        (init,) = psutil.Process(self._running[name].pid).children()
-        (program,) = init.children()
-        program.terminate()
-        return self._running[name].wait(PATIENCE)
+        self._running[name].terminate()
+        return self.wait(name)
 
     def run(self, name, *words):
         """As `docker compose run`. Gives what it printed."""
-        command = self._contained(name, self._command(name, words))
-        result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
-        assert result.returncode == 0, result.stderr
-        return result.stdout
+        service, *rest = self._parts(name)
+        return self._runtime.run(service | {"command": words}, *rest)
 
     def execute(self, name, script):
-        """As `docker compose exec`. Gives the exit status."""
-        (init,) = psutil.Process(self._running[name].pid).children()
-        enter = "nsenter", f"--target={init.pid}", "--net", "--mount", "--uts", "--root", "--wd"
-        command = [*enter, *self._as_user(name), "sh", "-c", script]
-        return subprocess.run(command, capture_output=True, timeout=PATIENCE).returncode
+        """As `docker compose exec`."""
+        return self._runtime.execute(self._names[name], script)
 
     def is_healthy(self, name):
         assert self._running[name].poll() is None, self.log(name)
         kind, script = self.services[name]["healthcheck"]["test"]
         assert kind == "CMD-SHELL"
-        has_begun = psutil.Process(self._running[name].pid).children(recursive=True)[1:]
-        return bool(has_begun) and self.execute(name, script) == 0
+        return self.execute(name, script).returncode == 0
 
     def await_health(self, name):
         until(lambda: self.is_healthy(name))
@@ -97,65 +163,27 @@ class Project:
     def log(self, name):
         return (self._folder / f"{name}.log").read_text()
 
-    def _install_programs(self):
-        ((source, self._programs),) = self.image.copies
-        programs = shutil.copytree(ROOT / source, self._folder / "bin")
-        for name, words in ("python3", ""), ("grouphead", "-P -m grouphead_service"):
-            (programs / name).write_text(f'#!/bin/sh\nexec "{sys.executable}" {words} "$@"\n')
-        for path in programs, *programs.iterdir():
-            path.chmod(0o755)
-
-    def _command(self, name, words=()):
+    def _parts(self, name):
         service = self.services[name]
-        return [*service.get("entrypoint", self.image.entrypoint), *(words or service["command"])]
+        mounts = [
+            Mount(self._source(each), each["target"], each.get("read_only", False))
+            for each in service["volumes"]
+        ]
+        hosts = Mount(self._folder / "hosts", "/etc/hosts", True)
+        return service, [*mounts, hosts], self._networks[name]
 
-    def _as_user(self, name):
-        user, group = self.image.user.split(":")
-        variables = self.services[name].get("environment", {}) | {
-            "PATH": f"{self._programs}:/usr/bin:/bin",
-            "HOME": self.image.working_dir,
-            "PYTHONPATH": commands.environment({"PATH": ""})["PYTHONPATH"],
-        }
-        rights = f"--reuid={user} --regid={group} --clear-groups --bounding-set=-all --nnp"
-        return ["setpriv", *rights.split(), "env", "-i", *map("=".join, variables.items())]
-
-    def _contained(self, name, command):
-        service, root = self.services[name], self._folder / "root"
-        root.mkdir(exist_ok=True)
-        steps = [["mount", "-t", "tmpfs", "-o", "mode=755", "root", root]]
-
-        def mount(target, *words):
-            steps.append(["mkdir", "-p", f"{root}{target}"])
-            steps.append(["mount", *words, f"{root}{target}"])
-
-        mount("/tmp", "-t", "tmpfs", "tmp")
-        mount("/proc", "-t", "proc", "proc")
-        mount("/dev", "--rbind", "/dev")
-        mount("/sys", "--rbind", "/sys")
-        size = service.get("shm_size", "64mb").removesuffix("b")
-        mount("/dev/shm", "-t", "tmpfs", "-o", f"size={size}", "shm")
-        mount(self.image.working_dir, "-t", "tmpfs", "home")
-        system = [Mount(path, path, True) for path in _SYSTEM if Path(path).exists()]
-        programs = Mount(str(self._folder / "bin"), self._programs, True)
-        for each in *system, programs, *files.mounts(service):
-            mount(each.target, "-o", "bind,ro" if each.read_only else "bind", self._source(each))
-        steps.append(["mount", "--bind", self._folder / "hosts", f"{root}/etc/hosts"])
-        steps.append(["hostname", service.get("hostname", name)])
-        # The inner shell stays as process 1, as `init: true` asks.
-        start = f"cd {shlex.quote(service.get('working_dir', self.image.working_dir))}"
-        init = "sh", "-c", f'{start} && "$@"; exit $?', "sh"
-        steps.append(["exec", "chroot", root, *self._as_user(name), *init, *command])
-        script = " && ".join(shlex.join(map(str, step)) for step in steps)
-        flags = ["--mount", "--uts", "--pid", "--fork", "--kill-child"]
-        flags += ["--net"] if service.get("network_mode") == "none" else []
-        return [*self._networks[name], "unshare", *flags, "sh", "-c", script]
-
-    def _source(self, mount):
-        """A new volume belongs to root, unless the image has a folder of its user's there."""
-        if mount.source.startswith("/"):
-            return mount.source
-        if not (path := self.volume(mount.source)).exists():
-            path.mkdir(0o700, parents=True)
-            if mount.target in self.image.folders:
-                os.chown(path, *map(int, self.image.user.split(":")))
+    def _source(self, entry):
+        """A new volume takes the owner and mode of the image's folder."""
+        if entry["type"] == "bind":
+            return entry["source"]
+        if not (path := self.volume(entry["source"])).exists():
+            covered = Path(f"{self._runtime.rootfs}{entry['target']}").stat()
+            path.mkdir(covered.st_mode & 0o777, parents=True)
+            os.chown(path, covered.st_uid, covered.st_gid)
         return path
+
+
+def _capture(command):
+    return subprocess.run(
+        command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=_PATIENCE
+    )

@@ -22,7 +22,7 @@ from tests.deploy.programs import require
 STORE = Path(os.environ.get("GROUPHEAD_TEST_STORE") or ROOT / ".deploy_cache").absolute()
 """Holds the layers. Several checkouts may share it."""
 
-_BASE = "localhost/pybase"
+_BASE = "localhost/python-base"
 _CHECKOUT = f"{zlib.crc32(bytes(ROOT)):08x}"
 
 # Container tools make cgroups and keep files under /var/lib, whatever they are told.
@@ -53,8 +53,37 @@ def confined(*command):
 def buildah(*words):
     """Gives what it printed."""
     require("buildah", unshare="util-linux")
-    store = f"--root={STORE}/storage", f"--runroot={STORE}/run", "--storage-driver=overlay"
-    return _call(*confined("buildah", *store, *words))
+    return _call(*confined(*_buildah(), *words))
+
+
+def settings_for(folder):
+    """The variables by which buildah and podman keep all their state in `folder`."""
+    texts = {
+        "CONTAINERS_CONF": f"""
+            [engine]
+            tmp_dir = "{folder}/tmp"
+            events_logger = "none"
+            [network]
+            network_backend = "cni"
+            network_config_dir = "{folder}/networks"
+        """,
+        "CONTAINERS_STORAGE_CONF": f"""
+            [storage]
+            driver = "overlay"
+            graphroot = "{folder}/storage"
+            runroot = "{folder}/run"
+        """,
+    }
+    (folder / "networks").mkdir(parents=True, exist_ok=True)
+    for name, text in texts.items():
+        # Another checkout's buildah may be reading it.
+        (draft := folder / f"{name}.{os.getpid()}").write_text(text)
+        draft.replace(folder / name)
+    return {name: str(folder / name) for name in texts}
+
+
+def _buildah():
+    return "env", *map("=".join, settings_for(STORE).items()), "buildah"
 
 
 def build(target="cpu"):
@@ -77,8 +106,21 @@ def build(target="cpu"):
     return Image(image_id, name, archive)
 
 
+def unpack(image, folder):
+    """Writes its files to `rootfs` in `folder`, and its settings to `image.json`."""
+    (folder / "image.json").write_text(buildah("inspect", "--type=image", image.id))
+    container = buildah("from", "--pull-never", image.id).strip()
+    try:
+        script = 'to=$1; shift; from=$("$@") && cp --archive "$from" "$to"'
+        _call(
+            *confined("sh", "-c", script, "sh", folder / "rootfs", *_buildah(), "mount", container)
+        )
+    finally:
+        buildah("rm", container)
+
+
 def _make_base():
-    """Like the official Python image, it has `python` and `pip` in /usr/local/bin."""
+    """Like the official Python image, it has `python` and `pip` in /usr/local, and no bytecode."""
     require("debootstrap", **{"apt-get": "apt"})
     release = platform.freedesktop_os_release()["VERSION_CODENAME"]
     sources = "apt-get", "indextargets", "--no-release-info", "--format=$(REPO_URI)"
@@ -90,6 +132,7 @@ def _make_base():
         _call("chroot", root, "python3", "-m", "venv", "/usr/local")
         _call("chroot", root, "apt-get", "clean")
         shutil.rmtree(root / "var/lib/apt/lists")
+        _call("find", root / "usr", "-name", "*.pyc", "-delete")
         _configure_pip(root)
         container = buildah("from", "scratch").strip()
         buildah("add", container, root, "/")

@@ -4,67 +4,106 @@ import os
 import shutil
 import subprocess
 import sys
-import tomllib
 
 import pytest
 
 from grouphead_service.cli.commands import daemons
 from tests import commands
-from tests.deploy import files
+from tests.deploy import files, images
 from tests.deploy.files import DEPLOY, ROOT
+from tests.deploy.programs import require
 from tests.service import switch
 
-PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
-VARIABLES = {
-    "GROUPHEAD_DATA": "/srv/data sets",
-    "GROUPHEAD_TLS_NAMES": "DNS:lab.example",
-    "GROUPHEAD_CPU_WORKERS": "3",
-}
+pytestmark = pytest.mark.deploy
+
+_PRIVATE_RUN = 'mount -t tmpfs private /run && exec "$@"'
+_CREATE = """
+set -e
+podman-compose "$@" up --no-start --no-build >&2
+podman inspect $(podman ps --all --quiet)
+podman rm --all >&2
+"""
 
 
-def resolved(*names, variables):
-    """The services as Compose itself reads them. It needs no engine for that."""
-    for words in ["docker-compose"], ["docker", "compose"]:
-        if shutil.which(words[0]):
-            version = subprocess.run([*words, "version", "--short"], capture_output=True, text=True)
-            if version.returncode == 0 and not version.stdout.startswith("1."):
-                break
-    else:
-        pytest.skip("needs Docker Compose 2 or later")
-    words += [f"--file={DEPLOY / name}" for name in names]
-    words += "--profile=client", f"--env-file={os.devnull}", "config", "--format=json"
-    env = {name: value for name, value in os.environ.items() if "GROUPHEAD" not in name}
-    output = subprocess.run(words, env=env | variables, stdout=subprocess.PIPE, check=True).stdout
-    return json.loads(output)["services"]
+def test_only_loopback_is_published():
+    ports = [port for each in files.services({}).values() for port in each.get("ports", ())]
+    assert [(port["host_ip"], port["published"], port["target"]) for port in ports] == [
+        ("127.0.0.1", "7420", 7420),
+        ("127.0.0.1", "7421", 7421),
+    ]
 
 
-@pytest.mark.parametrize("variables", [{}, VARIABLES])
-def test_compose_reads_the_file_as_these_tests_do(variables):
-    theirs, ours = resolved("compose.yaml", variables=variables), files.services(variables)
-    assert theirs.keys() == ours.keys()
-    for name, service in ours.items():
-        for key in "entrypoint", "command", "environment", "working_dir", "hostname":
-            assert theirs[name].get(key) == service.get(key)
-        assert files.mounts(theirs[name]) == files.mounts(service)
-    ports = [port for service in theirs.values() for port in service.get("ports", ())]
-    assert [(port["host_ip"], port["target"]) for port in ports] == [("127.0.0.1", 7420)]
-
-
-def test_the_gpu_override_leaves_one_agent_with_all_the_gpus():
-    services = resolved("compose.yaml", "compose.gpu.yaml", variables={})
+def test_the_gpu_override_leaves_one_agent_with_all_the_gpus_and_cores():
+    services = files.services({}, "compose.gpu.yaml")
     (agent,) = (each for each in services.values() if "agent" in (each.get("command") or ()))
     (reservation,) = agent["deploy"]["resources"]["reservations"]["devices"]
     assert reservation == {"driver": "nvidia", "count": -1, "capabilities": ["gpu"]}
     assert int(agent["shm_size"]) >= 1 << 30
-    assert agent["build"]["args"]["CUDA_EXTRA"] in PROJECT["project"]["optional-dependencies"]
-    assert files.image(agent["build"]["target"]).user == files.image("cpu").user != "0:0"
+    assert agent["environment"]["GROUPHEAD_CPU_SHARE"] == "1"
     daemons.add_agent_arguments(parser := argparse.ArgumentParser())
     assert parser.parse_args(agent["command"][1:]).cpu_workers == 0
 
 
-@pytest.mark.slow
-def test_the_cluster_trains_across_its_agents_and_keeps_all_through_a_restart(tmp_path):
-    if obstacle := "not root" if os.getuid() else switch.obstacle():
-        pytest.skip(f"needs namespaces in which to change user: {obstacle}")
-    command = switch.isolated([sys.executable, "-m", "tests.deploy.walkthrough", tmp_path])
+def test_the_cluster_trains_across_its_agents_and_keeps_all_through_a_restart(unpacked, tmp_path):
+    require("docker-compose", ip="iproute2")
+    command = switch.isolated(
+        [sys.executable, "-m", "tests.deploy.walkthrough", unpacked, tmp_path]
+    )
     subprocess.run(command, cwd=ROOT, env=commands.environment(), check=True)
+
+
+@pytest.fixture(scope="module")
+def podman_host(image, tmp_path_factory):
+    """Runs a command where podman has the image, and keeps all its state in a folder."""
+    require("podman", "podman-compose", "runc")
+    folder = tmp_path_factory.mktemp("podman")
+    settings = images.settings_for(folder) | {"PATH": os.environ["PATH"], "TMPDIR": str(folder)}
+
+    def run(*command, **variables):
+        isolated = images.confined(*switch.isolated(["sh", "-c", _PRIVATE_RUN, "sh", *command]))
+        return subprocess.check_output(isolated, cwd=DEPLOY, env=settings | variables)
+
+    run("podman", "load", f"--input={image.archive}")
+    yield run
+    shutil.rmtree(folder)
+
+
+@pytest.mark.parametrize("has_variables", [False, True])
+def test_podman_creates_the_containers_that_docker_would(podman_host, has_variables, tmp_path):
+    """podman does not start them, which would need cgroups."""
+    (data := tmp_path / "data sets").mkdir()
+    variables = {
+        "GROUPHEAD_DATA": str(data),
+        "GROUPHEAD_TLS_NAMES": "DNS:lab.example",
+        "GROUPHEAD_WEB_NAME": "lab.example",
+        "GROUPHEAD_PUBLISH_WEB": "127.0.0.2:8443",
+        "GROUPHEAD_CPU_WORKERS": "3",
+    }
+    variables = variables if has_variables else {}
+    created = json.loads(podman_host("sh", "-c", _CREATE, "sh", "-p", "grouphead", **variables))
+    found = {each["Config"]["Labels"]["com.docker.compose.service"]: each for each in created}
+    services = files.services(variables)
+    assert found.keys() == services.keys()
+    for name, service in services.items():
+        container, host = found[name], found[name]["HostConfig"]
+        assert container["Config"]["Cmd"] == (service["command"] or ["--help"])
+        environment = dict(each.split("=", 1) for each in container["Config"]["Env"])
+        assert service.get("environment", {}).items() <= environment.items()
+        assert {
+            (each.get("Name", each["Source"]), each["Destination"], not each["RW"])
+            for each in container["Mounts"]
+        } == {
+            (
+                f"grouphead_{each['source']}" if each["type"] == "volume" else each["source"],
+                each["target"],
+                each.get("read_only", False),
+            )
+            for each in service["volumes"]
+        }
+        assert host["PortBindings"] == {
+            f"{port['target']}/tcp": [{"HostIp": port["host_ip"], "HostPort": port["published"]}]
+            for port in service.get("ports", ())
+        }
+        assert (host["LogConfig"]["Type"], host["LogConfig"]["Size"]) == ("json-file", "20MB")
+        assert host["RestartPolicy"]["Name"] == service.get("restart", "")
+        assert container["EffectiveCaps"] in (None, [])
