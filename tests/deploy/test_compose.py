@@ -19,7 +19,7 @@ pytestmark = pytest.mark.deploy
 _PRIVATE_RUN = 'mount -t tmpfs private /run && exec "$@"'
 _CREATE = """
 set -e
-podman-compose "$@" up --no-start --no-build >&2
+podman-compose --project-name deploy up --no-start --no-build >&2
 podman inspect $(podman ps --all --quiet)
 podman rm --all >&2
 """
@@ -80,7 +80,7 @@ def test_podman_creates_the_containers_that_docker_would(podman_host, has_variab
         "GROUPHEAD_CPU_WORKERS": "3",
     }
     variables = variables if has_variables else {}
-    created = json.loads(podman_host("sh", "-c", _CREATE, "sh", "-p", "grouphead", **variables))
+    created = json.loads(podman_host("sh", "-c", _CREATE, **variables))
     found = {each["Config"]["Labels"]["com.docker.compose.service"]: each for each in created}
     services = files.services(variables)
     assert found.keys() == services.keys()
@@ -94,7 +94,7 @@ def test_podman_creates_the_containers_that_docker_would(podman_host, has_variab
             for each in container["Mounts"]
         } == {
             (
-                f"grouphead_{each['source']}" if each["type"] == "volume" else each["source"],
+                f"deploy_{each['source']}" if each["type"] == "volume" else each["source"],
                 each["target"],
                 each.get("read_only", False),
             )
