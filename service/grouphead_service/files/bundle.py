@@ -38,6 +38,11 @@ def _chosen(job: JobSpec, include: Iterable[StrPath]) -> Iterator[Path]:
         # The builder has run already, and goes along only so that the job's results keep it.
         files = code.imported() if part == "builder" else code.nearby()
         yield from (file.path for file in files if file.folder in code.folders)
+    yield from included(include)
+
+
+def included(include: Iterable[StrPath]) -> Iterator[Path]:
+    """The files that `--include` names."""
     for each in include:
         path = expand_path(each)
         yield from _everything_in(

@@ -99,7 +99,7 @@ def _resolve_source(
             found[key] = tuple(input_file(w, where.at(i), folder) for i, w in enumerate(written))
         elif written is not None:
             path = input_path(written, where, folder)
-            path = _zipped_or_not(path) if isinstance(source, IdxSource) else path
+            path = zipped_or_not(path) if isinstance(source, IdxSource) else path
             is_file = key in source.file_keys or (source.format == "lmdb" and os.path.isfile(path))  # noqa: PTH113
             (require_file if is_file else require_folder)(path, where.locate())
             found[key] = absolute_path(path)
@@ -170,7 +170,7 @@ def _with_classes_of(train: SourceSpec, test: SourceSpec, origin: Origin) -> Sou
     return test.model_copy(update={"classes": classes})
 
 
-def _zipped_or_not(path: Path) -> Path:
+def zipped_or_not(path: Path) -> Path:
     """Some browsers unzip what they download, and some mirrors serve the files unzipped."""
     other = Path(str(path).removesuffix(".gz") if path.suffix == ".gz" else f"{path}.gz")
     return other if not os.path.lexists(path) and os.path.lexists(other) else path

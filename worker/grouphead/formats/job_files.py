@@ -59,7 +59,7 @@ def _load_job(
 ) -> JobSpec:
     path = expand_path(path)
     if not is_caffe_solver(path):
-        document = _read_document(path)
+        document = read_job_document(path)
         kept = None if live_code else _kept_code(document, path, overrides)
         return _read_job(document, path, overrides, needs_weights, kept).with_batch_settled()
     imported = load_caffe_solver(path).job
@@ -103,13 +103,10 @@ def _kept_code(job: Document, path: Path, overrides: Sequence[Override]) -> "Kep
     return kept or (code_for_weights(path.parent, weights) if weights.exists() else None)
 
 
-def _read_job(
-    document: Document,
-    path: Path,
-    overrides: Sequence[Override],
-    needs_weights: bool,
-    kept: "KeptCode | None" = None,
-) -> JobSpec:
+def apply_overrides(
+    document: Document, path: Path, overrides: Sequence[Override]
+) -> tuple[Document, list[Override], SearchPath]:
+    """The changed job, the overrides that must wait for its net, and where its paths start."""
     net_overrides = []
     for override in overrides:
         if override.path[:2] == ("net", "layer_types") and isinstance(
@@ -128,13 +125,24 @@ def _read_job(
         if is_resolved(document)
         else SearchPath().beside(path)
     )
+    return document, net_overrides, search
+
+
+def _read_job(
+    document: Document,
+    path: Path,
+    overrides: Sequence[Override],
+    needs_weights: bool,
+    kept: "KeptCode | None" = None,
+) -> JobSpec:
+    document, net_overrides, search = apply_overrides(document, path, overrides)
     if "net" in document.value and (start := as_pretrained(document.at("net"), path.parent)):
         from grouphead.formats.fine_tuning import spell_out
 
         document = spell_out(document, start, search)
-    job = validate_settings(document, _default_name(path))
-    job = with_packages_found(job, partial(_package_path, folder=search.folder))
-    net, data = _read_net(document.at("net"), net_overrides, search), job.data
+    job = validate_settings(document, default_name(path))
+    job = with_packages_found(job, partial(package_path, folder=search.folder))
+    net, data = read_changed_net(document.at("net"), net_overrides, search), job.data
     if kept is not None:
         net, data = kept.in_net(net), kept.in_data(data, net)
     return job.model_copy(
@@ -146,7 +154,7 @@ def _read_job(
     )
 
 
-def _package_path(written: str, origin: Origin, folder: Path) -> str:
+def package_path(written: str, origin: Origin, folder: Path) -> str:
     """It need not be here, since it is the workers' host that installs it."""
     return str(input_path(written, origin, folder).absolute())
 
@@ -168,7 +176,7 @@ def _without_rival(job: Document, override: Override) -> Document:
     )
 
 
-def _read_document(path: Path) -> Document:
+def read_job_document(path: Path) -> Document:
     text = read_text(path)
     if path.suffix.lower() == ".prototxt":
         raise InputError(
@@ -179,7 +187,7 @@ def _read_document(path: Path) -> Document:
     return parse_job_document(text, str(path))
 
 
-def _default_name(path: Path) -> str:
+def default_name(path: Path) -> str:
     return (path.stem.lower() == "job" and path.absolute().parent.resolve().name) or path.stem
 
 
@@ -198,7 +206,9 @@ def _needs_the_net_read(override: Override, job: Document) -> bool:
     )
 
 
-def _read_net(document: Document, overrides: Sequence[Override], search: SearchPath) -> NetSpec:
+def read_changed_net(
+    document: Document, overrides: Sequence[Override], search: SearchPath
+) -> NetSpec:
     if isinstance(document.value, str) and is_from_shell(
         document.value, document.origin, search.folder
     ):

@@ -17,6 +17,8 @@ from grouphead.process.rendezvous.base import RankConsole as RankConsole
 from grouphead.process.rendezvous.base import RankOptions as RankOptions
 
 if TYPE_CHECKING:
+    from grouphead.deployment.portable_jobs import NamedPath as NamedPath
+    from grouphead.deployment.portable_jobs import PortableJob as PortableJob
     from grouphead.diagnostics.audit.recording import Finding as Finding
     from grouphead.diagnostics.doctor.checks import CheckResult
     from grouphead.diagnostics.job_check import JobReport as JobReport
@@ -36,6 +38,14 @@ def load_job_to_train(path: Path, changes: Sequence[str], may_resume: bool) -> "
     from grouphead.formats import job_files
 
     return job_files.load_job_to_train(path, changes, may_resume)
+
+
+def load_portable_job(
+    path: Path, changes: Sequence[str], workers: int, elsewhere: Sequence[Path]
+) -> "PortableJob":
+    from grouphead.deployment.portable_jobs import PortableJob
+
+    return PortableJob.load(path, changes, workers, elsewhere)
 
 
 def plan_run(

@@ -129,9 +129,7 @@ def preflight(job: JobSpec, *, is_trained: bool = False) -> JobSpec:
 
     What follows a Python layer or source is left for the workers to check and to count.
     """
-    job.worker_counts()
-    _check_test_settings(job)
-    checks.check_settings(job)
+    _check_settings(job)
     settled = checks.with_epochs_settled(job, None, None)
     shapes: dict[Value, Shape] = {}
     weights = starting_weights(job)
@@ -166,6 +164,19 @@ def preflight(job: JobSpec, *, is_trained: bool = False) -> JobSpec:
     note_dependence_on_workers(job, graphs)
     note_differences(job, graphs)
     return settled
+
+
+def check_without_data(job: JobSpec) -> None:
+    """The part of `preflight` that opens no file."""
+    _check_settings(job)
+    for phase, index in net_roles(job):
+        _check_layers_alone(as_meant(job.layers_in(phase, index), job.net.fork))
+
+
+def _check_settings(job: JobSpec) -> None:
+    job.worker_counts()
+    _check_test_settings(job)
+    checks.check_settings(job)
 
 
 def _check_layers_alone(specs: Sequence[LayerSpec]) -> None:

@@ -8,6 +8,7 @@ SUMMARIES = {
     "init": "write a starter job, with a Python layer and data",
     "run": "train a job on this machine",
     "worker": "be one rank of a job under srun or mpiexec, with no coordinator",
+    "kubernetes": "print the manifests that run a job on Kubernetes",
     "check": "validate and describe a job, and audit its layers",
     "verify": "show that several workers match one on a job",
     "time": "show where a step's time goes, by layer and by phase",
@@ -43,6 +44,7 @@ SUMMARIES = {
 
 _BY_MODULE = {
     "training": "run worker",
+    "kubernetes": "kubernetes",
     "diagnostics": "check verify time doctor",
     "models": "draw predict export import",
     "evaluation": "evaluate",

@@ -9,7 +9,7 @@ from grouphead.spec.base import Origin
 from grouphead.spec.files import absolute_path, expand_path, require_file
 from grouphead.spec.net import LayerSpec, NetSpec
 
-_PATH_OPTIONS = {
+PATH_OPTIONS = {
     "annotateddata": ("source", "mean_file"),
     "detectionevaluate": ("name_size_file",),
     "data": ("source", "mean_file"),
@@ -26,7 +26,7 @@ _PATH_OPTIONS = {
 def find_layer_files(layer: LayerSpec, starts: Sequence[Path]) -> dict[str, str]:
     """Each path option that leads somewhere from one of `starts`, as an absolute path."""
     found = {}
-    for key in _PATH_OPTIONS.get(layer.type.lower(), ()):
+    for key in PATH_OPTIONS.get(layer.type.lower(), ()):
         written = layer.options.get(key)
         if written and isinstance(written, str):
             paths = (expand_path(written, start) for start in starts)

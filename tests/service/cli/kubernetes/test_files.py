@@ -1,0 +1,228 @@
+"""A pod gets the job that was meant, and finds its files."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+from PIL import Image
+
+import grouphead
+from grouphead.formats.job_files import resolved_job
+from tests.formats.hub import models
+
+JOB = Path("/grouphead/job.yaml")
+
+CAFFE_NET = """
+layer { name: "data" type: "ImageData" top: "data" top: "label"
+        image_data_param { source: "lists/train.txt" batch_size: 2 } }
+layer { name: "ip" type: "InnerProduct" bottom: "data" top: "ip"
+        inner_product_param { num_output: 2 } }
+layer { name: "loss" type: "SoftmaxWithLoss" bottom: "ip" bottom: "label" top: "loss" }
+"""
+CAFFE_SOLVER = (
+    'net: "net.prototxt" base_lr: 0.1 max_iter: 2 iter_size: 3 snapshot_prefix: "/srv/net"'
+)
+
+
+def write(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+
+
+def change(project, **keys):
+    job = yaml.safe_load((project / "job.yaml").read_text()) | keys
+    (project / "job.yaml").write_text(yaml.safe_dump(job))
+
+
+def photos(folder):
+    for colour in ("blue", "red"):
+        (folder / colour).mkdir(parents=True)
+        Image.new("RGB", (8, 8), colour).save(folder / colour / "0.png")
+
+
+def in_a_pod(printed, project):
+    """Leaves of the project what a pod would have, and reads the job as it would."""
+    old = project.rename(project.with_name("old"))
+    project.mkdir()
+    os.chdir(project)
+    for path in printed.claims:
+        shutil.copytree(old / path.relative_to(project), path, dirs_exist_ok=True)
+    files = printed.files
+    write(project.parent, {"pod/job.yaml": files.pop(JOB)} | files)
+    words = printed.container["args"]
+    changes = [words[i + 1] for i, word in enumerate(words) if word == "--set"]
+    return grouphead.load_job(project.parent / "pod/job.yaml", changes, live_code=True)
+
+
+def test_the_starter_job_needs_no_volume_for_its_data(kubernetes, project):
+    changes = [
+        "solver.epochs=2",
+        "resources.time_limit=1h",
+        "environment.variables={A: 010, B: no}",
+    ]
+    expected = grouphead.load_job("job.yaml", changes)
+    printed = kubernetes(*(word for each in changes for word in ("--set", each)))
+    names = "swish.py", "data/train.npz", "data/test.npz"
+    assert {p: c for p, c in printed.files.items() if p != JOB} == {
+        project / name: (project / name).read_bytes() for name in names
+    }
+    assert printed.claims == {}
+    assert in_a_pod(printed, project) == expected
+
+
+def test_a_builder_runs_here_and_layers_bring_their_helpers(kubernetes, project):
+    net = yaml.safe_load((project / "job.yaml").read_text())["net"]["layers"]
+    net[3]["module"] = "ours.acts"
+    code = {
+        "lib/ours/__init__.py": "",
+        "lib/ours/acts.py": "from swish import Swish\r\nfrom . import tåble\r\n",
+        "lib/ours/tåble.py": "def f():\n\timport late  \n",
+        "late.py": b"# coding: latin-1\n# caf\xe9\n",
+    }
+    write(project, code | {"unused.py": "", "a b$(x):.json": "1"})
+    write(project, {"nets.py": f"def build():\n    print('noise')\n    return {net}"})
+    change(project, net={"builder": "nets:build", "python_path": ["lib"]})
+    printed = kubernetes("--include", "a b$(x):.json", "--data", "sets:data")
+    names = [*code, "swish.py", "nets.py", "a b$(x):.json"]
+    assert {p: c for p, c in printed.files.items() if p != JOB} == {
+        project / name: (project / name).read_bytes() for name in names
+    }
+    assert printed.claims == {project / "data": ("sets", None)}
+    expected = grouphead.load_job("job.yaml")
+    assert in_a_pod(printed, project) == expected
+
+
+def test_code_on_a_volume_still_comes_from_the_manifests(kubernetes, project):
+    printed = kubernetes("--data", f"home/me:{project}")
+    moved = Path(f"/grouphead/code{project}")
+    assert set(printed.files) == {JOB, moved / "swish.py"}
+    assert yaml.safe_load(printed.files[JOB])["net"]["python_path"] == [str(moved)]
+    assert printed.claims == {project: ("home", "me")}
+
+
+def test_a_caffe_solver_s_list_leads_to_a_volume_for_its_images(kubernetes, project):
+    photos(project / "images")
+    listing = "images/blue/0.png 0\nimages/red/0.png 1\n"
+    write(
+        project,
+        {"net.prototxt": CAFFE_NET, "solver.prototxt": CAFFE_SOLVER, "lists/train.txt": listing},
+    )
+    expected = grouphead.load_job("solver.prototxt", ["resources.workers=2"])
+    refused = kubernetes("--data", "sets:/sets", job="solver.prototxt")
+    assert f'net.prototxt:3: "{project}/images" cannot travel' in refused.notes
+    printed = kubernetes("--nodes", 2, "--data", "sets:images", job="solver.prototxt")
+    assert set(printed.files) == {JOB, project / "lists/train.txt"}
+    job = in_a_pod(printed, project)
+    assert (job.batch_size, job.shard_size) == (12, 2)
+    assert resolved_job(job) == resolved_job(expected)
+
+
+def test_a_caffe_solver_s_files_may_be_only_on_the_volume(kubernetes, project):
+    solver = CAFFE_SOLVER + ' weights: "lists/a.caffemodel,/sets/b.caffemodel"'
+    write(project, {"m/net.prototxt": CAFFE_NET, "m/solver.prototxt": solver})
+    printed = kubernetes("--data", "a:lists", "--data", "b:/sets", job="m/solver.prototxt")
+    job = yaml.safe_load(printed.files[JOB])
+    assert job["weights"] == [f"{project}/lists/a.caffemodel", "/sets/b.caffemodel"]
+    assert job["net"]["layers"][0]["source"] == f"{project}/lists/train.txt"
+
+
+@pytest.mark.slow
+def test_a_pretrained_model_is_read_in_the_pod(kubernetes, project):
+    models.write_model(project / "sets/model", "timm-resnet18")
+    photos(project / "sets/photos")
+    loss = {"name": "loss", "type": "SoftmaxWithLoss", "bottom": ["scores", "label"]}
+    # These are the defaults, but not the model's.
+    train = {"path": "sets/photos", "channel_order": "bgr", "transform": {"scale": 1}}
+    data = {"train": {"format": "image_folder"} | train}
+    net = {"pretrained": "sets/model", "layers": [{"name": "scaled", "type": "Power"}, loss]}
+    change(project, net=net, data=data, solver={"base_lr": 0.1, "epochs": 1})
+    changes = "net.layers.scaled.scale=2"
+    expected = grouphead.load_job("job.yaml", [changes])
+    (project / "sets").rename(project / "away")
+    printed = kubernetes("--data", "sets", "--set", changes)
+    assert printed.claims == {project / "sets": ("sets", None)}
+    (project / "away").rename(project / "sets")
+    assert resolved_job(in_a_pod(printed, project)) == resolved_job(expected)
+
+
+@pytest.mark.parametrize(
+    ("train", "folder", "held"),
+    [
+        ({"format": "image_folder", "path": "/sets/net/train"}, "/sets/net", "train"),
+        ({"format": "image_folder", "path": "/sets"}, "/sets", "."),
+        ({"format": "tar", "path": "/sets/{a,b}/*.tar"}, "/sets", "{a,b}/*.tar"),
+    ],
+)
+def test_data_that_cannot_travel_has_a_claim_by_default(kubernetes, project, train, folder, held):
+    change(project, data={"train": train})
+    printed = kubernetes()
+    assert printed.claims == {Path(folder): ("digits-data", None)}
+    assert f'digits-data stands for "{folder}", so it must hold "{held}"' in printed.notes
+
+
+def test_a_link_to_the_data_leads_to_it_in_the_pod_too(kubernetes, project, tmp_path):
+    (project / "data").rename(tmp_path / "disk")
+    (project / "data").symlink_to(tmp_path / "disk")
+    printed = kubernetes("--data", "sets:data")
+    assert set(printed.claims) == {project / "data", tmp_path / "disk"}
+    assert set(printed.files) == {JOB, project / "swish.py"}
+
+
+def test_a_mean_and_weights_travel_beside_data_on_a_volume(kubernetes, project):
+    np.save("mean.npy", np.zeros((1, 8, 8), np.float32))
+    write(project, {"start.safetensors": b"\0\1", "w-1-py3-none-any.whl": b"PK"})
+    train = {"format": "npz", "path": "t.npz", "transform": {"mean_file": f"{project}/mean.npy"}}
+    packages = {"packages": ["scipy", "./w-1-py3-none-any.whl[x]"]}
+    data = {"folder": "/sets", "train": train}
+    change(project, data=data, weights="start.safetensors", environment=packages)
+    printed = kubernetes("--in-image", "/sets")
+    names = {"job.yaml", "swish.py", "mean.npy", "start.safetensors", "w-1-py3-none-any.whl"}
+    assert {path.name for path in printed.files} == names
+    assert yaml.safe_load(printed.files[JOB])["data"]["train"]["path"] == "/sets/t.npz"
+    assert printed.claims == {}
+
+
+@pytest.mark.slow
+def test_files_are_spread_over_maps_that_apply_takes(kubernetes, project):
+    write(project, {f"more/{i}.txt": "<" * 30_000 for i in range(3)})
+    printed = kubernetes("--include", "more")
+    assert "too large" not in printed.notes
+    sizes = [len(json.dumps(each).replace("<", r"\u003c")) for each in printed.objects]
+    assert max(sizes) < 256 << 10 < sum(sizes)
+    assert printed.files[project / "more/2.txt"] == b"<" * 30_000
+    write(project, {"large": bytes(200_000), "huge": bytes(2**20 + 1)})
+    assert "add --server-side" in kubernetes("--include", "large").notes
+    assert "is over the 1 MiB that a ConfigMap holds" in kubernetes("--include", "huge").notes
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("pad: 1}", "padd: 1}", 'job.yaml:12: layer "conv1": unknown option "padd"'),
+        ("batch_size: 64", "batch_size: 65", "job.yaml:29: shard_size 32 does not divide"),
+        ("data/test", "/other/test", 'job.yaml:27: "/other/test.npz" is not on this machine'),
+        ("  power: 1", "  power: 1\n  snapshot_prefix: /srv/a", "job.yaml:34: a pod cannot write"),
+    ],
+)
+def test_a_job_is_checked_without_its_data(kubernetes, project, old, new, message):
+    shutil.rmtree(project / "data")
+    (project / "job.yaml").write_text((project / "job.yaml").read_text().replace(old, new))
+    printed = kubernetes("--data", "sets:data")
+    assert (printed.code, printed.text) == (2, "")
+    assert message in printed.notes
+
+
+def test_data_that_is_here_is_checked_too(kubernetes, project):
+    write(project, {"data/test.npz": "damaged"})
+    printed = kubernetes("--data", "sets")
+    assert (printed.code, printed.text) == (2, "")
+    assert "job.yaml:27: " in printed.notes
+
+
+def test_a_module_that_is_not_here_is_named(kubernetes):
+    assert 'no module "swash" here' in kubernetes("--set", "net.layers.swish.module=swash").notes
