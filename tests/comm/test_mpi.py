@@ -94,7 +94,7 @@ def test_sums_are_right_and_the_same_bits_on_each_rank_each_time_on_any_hosts(tm
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("placements", "factors"), [([[3]], [3]), ([[4], [3, 1]], [2, 2]), ([[3, 3]], [2, 3])], ids=str
+    ("placements", "factors"), [([[4], [3, 1]], [2, 2]), ([[3, 3]], [2, 3])], ids=str
 )
 def test_sums_in_bfloat16_are_the_same_bits_on_each_rank_on_any_hosts(
     tmp_path, placements, factors

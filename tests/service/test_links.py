@@ -16,10 +16,10 @@ def with_providers(namespaces, *providers):
 
 
 def test_the_hosts_provider_carries_the_job_and_is_in_its_log(namespaces, tmp_path):
-    inside = with_providers(namespaces, "tcp;ofi_rxm", "tcp;ofi_rxm")
+    inside = with_providers(namespaces, "sockets", "sockets")
     said = slow_link.run_across(inside, slow_link.NETWORK_JOB, tmp_path)
-    assert "MPI connects the workers through libfabric/tcp\n" in said
-    assert "rank 1 of 2 through libfabric/tcp" in (tmp_path / "logs/rank-1.log").read_text()
+    assert "MPI connects the workers through libfabric/sockets\n" in said
+    assert "rank 1 of 2 through libfabric/sockets" in (tmp_path / "logs/rank-1.log").read_text()
     assert re.search(r"float32: 16 MiB among 2 workers in .* GB/s\)\n.* in bfloat16: ", said)
 
 

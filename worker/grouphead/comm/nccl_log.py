@@ -52,10 +52,13 @@ class NcclLog:
         """
         chosen = nccl_choices(os.environ)
         level = chosen.get("NCCL_DEBUG", "").upper()
-        if level not in ("", "VERSION", "WARN") or chosen.get("NCCL_DEBUG_FILE"):
+        name = None
+        if level in ("", "VERSION", "WARN") and not chosen.get("NCCL_DEBUG_FILE"):
+            with suppress(OSError):  # No job should fail for the lack of this.
+                descriptor, name = tempfile.mkstemp(prefix="grouphead-nccl-")
+        if name is None:
             yield
             return
-        descriptor, name = tempfile.mkstemp(prefix="grouphead-nccl-")
         self._file = os.fdopen(descriptor, "rb", buffering=0)
         ours = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT"}
         ours["NCCL_DEBUG_FILE"] = name.replace("%", "%%")
