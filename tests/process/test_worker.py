@@ -56,7 +56,12 @@ def test_a_worker_is_shielded_from_its_folder_and_keeps_no_token(tiny):
     assert result.returncode == 0, result.stderr
     for event in tiny.events(2):
         # The folder of caches is the one that the test run sets.
-        expected = ["GROUPHEAD_ADDRESS", "GROUPHEAD_CACHE_DIR", "GROUPHEAD_WORKER_CORES"]
+        expected = [
+            "GROUPHEAD_ADDRESS",
+            "GROUPHEAD_CACHE_DIR",
+            "GROUPHEAD_WORKER_CORES",
+            "GROUPHEAD_WORKER_LOCAL_SIZE",
+        ]
         assert sorted(event["variables"]) == expected
         assert not event["on_command_line"]
         assert not event["inherited"]
