@@ -56,6 +56,7 @@ class Rank:
     def _train(self) -> bool:
         self._rendezvous.bind()
         # Only now, since the libraries that this loads read their GPU and thread counts once.
+        from grouphead.comm import joined
         from grouphead.runs.tester import requested_tester
         from grouphead.runs.trainer import Trainer
 
@@ -74,6 +75,8 @@ class Rank:
             self._communicator = join_group(
                 self._rendezvous, trainer.backend, own.rank, own.size, built, self._on_break
             )
+        if joined.group is not None:
+            _LOG.info(joined.group.describe())
         self._trainer = trainer
         with self._rendezvous.training(ProgressMeter(trainer, own.job.batch_size)) as should_stop:
             return trainer.run(self._communicator, should_stop, self._on_break)
@@ -128,7 +131,7 @@ def join_group(
             unique_id = meeting.agree(*built, nccl.new_unique_id if rank == 0 else bytes)
             communicator = nccl.NcclCommunicator(backend, rank, size, unique_id, on_break)
             _count_ranks(communicator, backend, size)
-        group = joined.Group(communicator, "NCCL", nccl_log.transports)
+        joined.group = joined.Group(communicator, "NCCL", nccl_log.transports)
     else:
         from grouphead.comm import libfabric, mpi
 
@@ -136,9 +139,7 @@ def join_group(
         libfabric.require_same_network(first.decode())
         communicator = mpi.world()
         _count_ranks(communicator, backend, size)
-        group = joined.Group(communicator, "MPI", lambda: libfabric.transports(size))
-    _LOG.info(group.describe())
-    joined.group = group
+        joined.group = joined.Group(communicator, "MPI", lambda: libfabric.transports(size))
     return communicator
 
 
