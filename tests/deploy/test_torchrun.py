@@ -11,6 +11,7 @@ import pytest
 
 from tests import commands
 from tests.process.rendezvous import ranks
+from tests.process.rendezvous.slurm import running_slurm
 from tests.process.rendezvous.torchrun.by_hand import finish
 from tests.service.conftest import held, tiny
 from tests.service.namespaces import ADDRESSES, namespaces
@@ -104,3 +105,22 @@ def test_only_the_users_own_thread_count_stands(namespaces, tiny, chosen, thread
     with torchrun(namespaces["a"], tiny, options, *flags, env=env) as agent:
         finish([agent], [0])
     assert [event["threads"] for event in tiny.events(2)] == [threads] * 2
+
+
+def test_each_rank_takes_an_emulated_gpu_of_its_own(namespaces, tiny, emulated_gpus):
+    machine = emulated_gpus(2)
+    tiny.write_layer(at_step_3=ranks.TELL_DEVICE)
+    with torchrun(namespaces["a"], tiny, "--nproc-per-node 2", env=machine.env) as agent:
+        finish([agent], [0])
+    assert machine.touched() == {event["pid"]: {event["rank"]} for event in tiny.events(2)}
+    assert ranks.weights(tiny.out) == ranks.unbroken_weights(tiny, env=machine.env)
+
+
+def test_torchruns_that_srun_has_started_train_one_job(tiny, tmp_path_factory):
+    agent = f"{_PYTHON} -m torch.distributed.run --nnodes 2 --node-rank $SLURM_PROCID --no-python"
+    task = f"{agent} grouphead worker job.yaml --out out"
+    with running_slurm(tmp_path_factory.mktemp("slurm")) as slurm:
+        done = slurm.call("srun", "--mpi=pmi2", "-n2", "sh", "-c", task, cwd=tiny.folder)
+    assert done.stderr.count("Training tiny: 2 rank(s)") == 1
+    assert "a job of its own" not in done.stderr
+    assert ranks.weights(tiny.out) == ranks.unbroken_weights(tiny)

@@ -45,7 +45,7 @@ def is_under_torchrun(variables: Mapping[str, str]) -> bool:
     if variables.keys() & {"TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"}:
         return True
     starts_mpi = variables.keys() & {"PMI_FD", "MPI_LOCALRANKID"} and _nearest(variables)
-    return not starts_mpi and variables["WORLD_SIZE"].strip() not in ("", "1")
+    return not starts_mpi and variables["WORLD_SIZE"].strip() not in ("", "-1", "0", "1")
 
 
 def refuse_foreign_launcher(variables: Mapping[str, str], on_one_host: str) -> None:

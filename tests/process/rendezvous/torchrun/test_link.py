@@ -1,6 +1,8 @@
 """The meeting alone, with each rank on a thread of this process."""
 
 import socket
+import socketserver
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -27,14 +29,47 @@ class Ranks:
     def __init__(self, pool):
         self.port, self.stop, self.links, self._pool = free_port(), threading.Event(), [], pool
 
-    def join(self, rank, size=2, token="secret", seconds=60, **facts):
-        given = Torchrun(rank, size, address="localhost", port=self.port)
+    def join(self, rank, size=2, token="secret", seconds=60, store=None, **facts):
+        port = store.server_address[1] if store else self.port
+        given = Torchrun(rank, size, address="localhost", port=port, agent_holds_port=bool(store))
         self.links.append(link := HubLink(given, applicant(rank, **facts), token))
         return self._pool.submit(link.join, seconds, self.stop)
 
     def listeners(self):
         found = psutil.Process().net_connections("tcp")
         return [c.laddr.ip for c in found if c.status == "LISTEN" and c.laddr.port == self.port]
+
+
+class Store(socketserver.StreamRequestHandler):
+    """Stands in for the TCPStore of torchrun's agent, which tests/deploy/ has."""
+
+    def handle(self):
+        assert (self.number(1), self.number(4)) == (0, 0x3C85F7CE)
+        values = self.server.values
+        while command := self.number(1):
+            keys = [self.text() for _ in range(self.number(8) if command == 5 else 1)]
+            if command == 1:
+                values[keys[0]] = self.text()
+            elif command == 3:
+                self.server.reads += 1
+                self.wfile.write(len(values[keys[0]]).to_bytes(8, sys.byteorder) + values[keys[0]])
+            else:
+                self.wfile.write(bytes([not values.keys() >= set(keys)]))
+
+    def number(self, size):
+        return int.from_bytes(self.rfile.read(size), sys.byteorder)
+
+    def text(self):
+        return self.rfile.read(self.number(8))
+
+
+@pytest.fixture
+def store():
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Store) as server:
+        server.values, server.reads = {}, 0
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
 
 
 @pytest.fixture
@@ -63,6 +98,20 @@ def test_strangers_are_turned_away_and_the_group_still_forms(ranks):
         ranks.join(0).result()
     assert ranks.join(1).result().group == first.result().group
     assert ranks.listeners() == []
+
+
+def test_a_restarted_rank_passes_by_whatever_has_the_last_rounds_port(store, ranks):
+    first_round = [ranks.join(rank, store=store) for rank in (1, 0)]
+    old = first_round[0].result().group
+    # A job with the very same command now waits for its rank 1 at the port that the store names.
+    bystander = ranks.join(0)
+    until(ranks.listeners)
+    [key] = store.values
+    store.values[key], store.reads = f"127.0.0.1 {ranks.port} {old}".encode(), 0
+    early = ranks.join(1, store=store)
+    until(lambda: store.reads > 1)
+    assert ranks.join(0, store=store).result().group == early.result().group != old
+    assert not bystander.done()
 
 
 def test_a_hub_without_the_token_is_not_joined(ranks):

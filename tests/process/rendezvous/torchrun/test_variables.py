@@ -27,6 +27,7 @@ def test_torchruns_own_variables_are_read():
         ({}, None),
         ({"WORLD_SIZE": "4"}, None),
         (BY_HAND | {"WORLD_SIZE": "1"}, None),
+        ({"RANK": "-1", "WORLD_SIZE": "-1"}, None),
         (BY_HAND | MPIEXEC, None),
         (BY_HAND | SRUN | {"PMI_FD": "9"}, None),
         (BY_HAND | SRUN, 4),

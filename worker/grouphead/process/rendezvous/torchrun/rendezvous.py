@@ -147,7 +147,7 @@ class TorchrunRendezvous(LauncherRendezvous):
             if self._place.rank == 0:
                 if self._meter:
                     self._meter.await_checkpoint()
-                self._is_first(failure)
+                self._is_first(failure)  # It is, and this puts the cause beside the logs.
                 self._tell()
             elif speaks:
                 self._console.tell_failure(failure)
