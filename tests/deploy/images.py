@@ -95,7 +95,7 @@ def build(target="cpu"):
         options = "--isolation=chroot", "--pull-never", "--format=docker", "--layers"
         options += f"--file={DEPLOY}/Dockerfile", f"--ignorefile={DEPLOY}/Dockerfile.dockerignore"
         options += f"--build-arg=BASE={_BASE}", f"--target={target}", f"--tag={tag}"
-        buildah("build", *options, ROOT)
+        buildah("build", "--force-rm", *options, ROOT)
         image_id = buildah("inspect", "--type=image", "--format={{.FromImageID}}", tag).strip()
         archive = folder / f"{image_id}.tar"
         if not archive.exists():

@@ -10,6 +10,7 @@ import pytest
 from grouphead_service.cli.commands import daemons
 from tests import commands
 from tests.deploy import files, images
+from tests.deploy.containers import Mount, Runtime
 from tests.deploy.files import DEPLOY, ROOT
 from tests.deploy.programs import require
 from tests.service import switch
@@ -50,6 +51,33 @@ def test_the_cluster_trains_across_its_agents_and_keeps_all_through_a_restart(un
         [sys.executable, "-m", "tests.deploy.walkthrough", unpacked, tmp_path]
     )
     subprocess.run(command, cwd=ROOT, env=commands.environment(), check=True)
+
+
+def test_the_default_secrets_are_for_loopback_and_are_made_only_if_missing(unpacked, tmp_path):
+    service, runtime = files.services({})["certificate"], Runtime(unpacked, tmp_path)
+    mounts = [Mount(tmp_path / each["source"], each["target"]) for each in service["volumes"]]
+    for each in mounts:
+        each.source.mkdir()
+        each.source.chmod(0o777)
+    paths = [tmp_path / name for name in ("key/key.pem", "trust/ca.pem", "enrolment/agent.token")]
+
+    def changes():
+        before = [path.exists() and path.read_bytes() for path in paths]
+        runtime.run(service, mounts)
+        return [path.read_bytes() != old for path, old in zip(paths, before, strict=True)]
+
+    assert changes() == [True, True, True]
+    assert changes() == [False, False, False]
+    paths[0].unlink()
+    assert changes() == [True, True, False]
+    paths[2].unlink()
+    assert changes() == [False, False, True]
+    show = "x509", "-in", "/var/lib/grouphead/trust/ca.pem", "-noout", "-ext", "subjectAltName"
+    names = runtime.run({"entrypoint": ["openssl"], "command": show}, mounts).splitlines()[1]
+    assert names.strip().split(", ") == [
+        *("DNS:coordinator", "DNS:localhost"),
+        *("IP Address:127.0.0.1", "IP Address:0:0:0:0:0:0:0:1"),
+    ]
 
 
 @pytest.fixture(scope="module")

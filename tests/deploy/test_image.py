@@ -75,7 +75,8 @@ def test_a_hub_model_is_tuned_and_exported_and_its_onnx_file_predicts(contained,
     contained("grouphead", "export", "inside", "--to=onnx", "--out=model.onnx")
     contained("grouphead", "predict", "model.onnx", "--input=photos", "--out=found.npz", **CACHE)
     local("run", work / "job.yaml", "--out", work / "outside")
-    local("predict", work / "outside", f"--input={work}/photos", "--out", work / "expected.npz")
+    local("export", work / "outside", "--to=onnx", "--out", work / "local.onnx")
+    local("predict", work / "local.onnx", f"--input={work}/photos", f"--out={work}/expected.npz")
     with np.load(work / "found.npz") as found, np.load(work / "expected.npz") as expected:
         np.testing.assert_allclose(found["scores"], expected["scores"], rtol=1e-4, atol=1e-5)
 

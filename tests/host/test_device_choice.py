@@ -54,3 +54,9 @@ def test_cuda_never_falls_back(choose, machine, message):
 def test_the_choice_in_words():
     assert device_choice.describe_workers([CPU]) == "1 worker on cpu"
     assert device_choice.describe_workers(GPUS[::2]) == "2 workers on cuda:0 (Card), cuda:2 (Card)"
+
+
+def test_a_wrong_share_of_the_cores_is_bad_input(choose, monkeypatch):
+    monkeypatch.setenv("GROUPHEAD_CPU_SHARE", "50%")
+    with pytest.raises(InputError, match="GROUPHEAD_CPU_SHARE"):
+        choose(0)

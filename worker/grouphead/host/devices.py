@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from grouphead.errors import DeviceError, InputError
+from grouphead.host.limits import cores
 from grouphead.spec.job import JobSpec
 
 _INSTALL_CUPY = (
@@ -111,6 +112,7 @@ def choose_devices(
     job: JobSpec, gpu_ids: Sequence[int] | None, notice: Callable[[str], object]
 ) -> list[HostDevice]:
     """One for each worker. Only `device: auto` may end up on the CPU when it did not ask to."""
+    cores()  # A wrong GROUPHEAD_CPU_SHARE is refused now, before any folder is made.
     asked, counts = job.resources.device, job.worker_counts()
     gpus = [] if asked == "cpu" else visible_gpus()
     if asked == "cuda" and not gpus:
