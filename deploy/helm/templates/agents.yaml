@@ -8,6 +8,9 @@
 {{- $suffix := empty $group.name | ternary "" (print "-" $group.name) }}
 {{- $own := mergeOverwrite (deepCopy $all) $group }}
 {{- $resources := $own.resources }}
+{{- if contains `"nvidia.com/gpu"` (toJson $resources) }}
+{{- fail "agents.resources: give the number of GPUs as `gpus`, and not as nvidia.com/gpu" }}
+{{- end }}
 {{- $env := dict "HOME" "/var/lib/grouphead/cache" }}
 {{- if $own.gpus }}
 {{- $resources = mergeOverwrite $resources (dict "limits" (dict "nvidia.com/gpu" $own.gpus)) }}

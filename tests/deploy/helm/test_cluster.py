@@ -13,6 +13,7 @@ import pytest
 
 from tests import commands
 from tests.deploy.helm.release import CHART, COORDINATOR, Release, write_job
+from tests.service.agent.isolation.boxes import write_wheel
 from tests.service.cluster import make_certificate
 
 pytestmark = pytest.mark.deploy
@@ -110,6 +111,21 @@ def test_the_notes_commands_work_and_an_agent_has_only_what_it_needs(lab, cluste
         assert mounts["/"].startswith("ro,")
         assert not any("serviceaccount" in path for path in mounts)
         assert pod == COORDINATOR or mounts[str(lab.data)].startswith("ro,")
+
+
+def test_a_job_installs_its_packages_under_an_account_that_the_image_lacks(lab, local_weights):
+    cache = lab.namespace.claim("cache")
+    lab.values["agents"] |= {
+        "podSecurityContext": {"runAsUser": 1500, "runAsGroup": 1500},
+        "cacheVolume": {"persistentVolumeClaim": {"claimName": "cache"}},
+    }
+    lab.install()
+    with (lab.job.parent / "pace.py").open("a") as source:
+        source.write("import gh_sample\nassert (gh_sample.VALUE, os.getuid()) == (7, 1500)\n")
+    given = {"packages": [str(write_wheel(lab.data, 7))], "variables": {"PIP_NO_INDEX": "1"}}
+    job = lab.grouphead("submit", lab.job, "--set", f"environment={json.dumps(given)}")
+    assert lab.finish(job["id"])[1] == local_weights
+    assert any(cache.rglob("gh_sample*"))
 
 
 def test_a_job_loses_no_step_when_an_agents_pod_is_deleted(lab, local_weights):

@@ -51,6 +51,7 @@ def test_it_lints():
         ("agents: {env: {NCCL_IB_DISABLE: 1}}", "want string"),
         ("agents: {resources: {limit: {cpu: 4}}}", "'limit' not allowed"),
         ("agents: {resources: {limits: {cpus: 4}}}", "cpus"),
+        ("agents: {resources: {limits: {nvidia.com/gpu: 4}}}", "as `gpus`"),
         ("agents: {podSecurityContext: {runAsuser: 5}}", "runAsuser"),
         ("agents: {data: [{path: data, volume: {nfs: {}}}]}", "/agents/data/0/path"),
         ("agents: {data: [{path: /data, volume: {claimName: {}}}]}", "claimName"),
