@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import suppress
 
 import yaml
 
@@ -70,7 +71,17 @@ class Release:
         notes = self.apply("--wait", "--timeout=3m", *flags)
         self.ca_file.write_text(self.inside(COORDINATOR, "cat", "/etc/grouphead/tls/ca.crt"))
         self.token = self.inside(COORDINATOR, "cat", "/var/lib/grouphead/state/admin.token").strip()
+        self.await_service()
         return notes
+
+    def await_service(self):
+        """A new command does not wait for a coordinator that it has never reached."""
+
+        def is_open():
+            with suppress(ConnectionError), self.namespace.cluster.connect(self.host, 7420):
+                return True
+
+        self.namespace.until(is_open, "the Service to lead to the coordinator")
 
     def inside(self, pod, *words):
         return self.namespace.kubectl("exec", pod, "--", *words)

@@ -155,6 +155,7 @@ def test_a_job_trains_on_while_the_coordinator_is_deleted_and_stays_away(lab, lo
     lab.install()
     before, agents, namespace = lab.start_slowly(), lab.pods("agent"), lab.namespace
     namespace.kubectl("delete", "pod", COORDINATOR)
+    lab.await_service()
     step = lab.grouphead("status", before["id"])["step"]
     lab.reach(before["id"], lambda job: job["step"] > step)
     namespace.kubectl("scale", "statefulset/lab-coordinator", "--replicas=0")
@@ -163,6 +164,7 @@ def test_a_job_trains_on_while_the_coordinator_is_deleted_and_stays_away(lab, lo
         liveness = pod["spec"]["containers"][0]["livenessProbe"]["exec"]["command"]
         lab.inside(pod["metadata"]["name"], *liveness)
     namespace.kubectl("scale", "statefulset/lab-coordinator", "--replicas=1")
+    lab.await_service()
     job, weights = lab.finish(before["id"])
     assert (weights, job["attempt"]) == (local_weights, 1)
     assert identities(lab.pods("agent")) == identities(agents)
@@ -176,6 +178,7 @@ def test_an_upgrade_of_all_pods_loses_neither_a_running_job_nor_a_queued_one(lab
     # A new name means a new certificate, and so new pods.
     lab.values["names"].append("grouphead.example")
     lab.apply("--wait", "--timeout=4m")
+    lab.await_service()
     lab.reach(before["id"], lambda job: job["attempt"] == 2)
     assert len(identities(lab.pods()) - pods) == 3
     job, weights = lab.finish(before["id"])
@@ -192,7 +195,7 @@ def test_agents_outwait_a_broken_upgrade_until_it_is_rolled_back(lab, local_weig
     lab.install()
     before, namespace = lab.start_slowly(), lab.namespace
     old = names(lab.pods("agent"))
-    # Whichever is replaced first, the agents must find no coordinator as they leave.
+    # The coordinator goes first, so that the agents find none as they leave.
     lab.apply("--set=coordinator.image=localhost/absent:1")
     namespace.until(
         lambda: "absent" in json.dumps([pod["spec"] for pod in lab.pods("coordinator")]),
@@ -202,6 +205,7 @@ def test_agents_outwait_a_broken_upgrade_until_it_is_rolled_back(lab, local_weig
     for pod in old:
         namespace.until(lambda: "to checkpoint" in namespace.logs(pod), "an agent to wait")  # noqa: B023
     namespace.helm("rollback", "lab", "1", "--wait", "--timeout=4m")
+    lab.await_service()
     lab.reach(before["id"], lambda job: job["attempt"] == 2)
     job, weights = lab.finish(before["id"])
     assert weights == local_weights
