@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -58,7 +59,9 @@ def test_the_log_is_read_as_it_grows_and_leaves_nothing_behind(log, level, monke
     with log.captured():
         name = os.environ["NCCL_DEBUG_FILE"]
         nccl = open(name, "w")  # noqa: PTH123, SIM115
-    assert (dict(os.environ), os.path.lexists(name)) == (before, False)
+        # Even a rank that is killed now leaves no file.
+        assert os.fstat(nccl.fileno()).st_nlink == 0
+    assert dict(os.environ) == before
     with nccl:
         print(
             f"{_CHANNEL}via P2P/IPC\n{_CHANNEL}[send] via NET/IB/0", end="", file=nccl, flush=True
@@ -70,7 +73,25 @@ def test_the_log_is_read_as_it_grows_and_leaves_nothing_behind(log, level, monke
     assert capsys.readouterr().err == f"{_WARNING % 'ibv_reg_mr'}\n" * bool(level)
 
 
-@pytest.mark.parametrize("setting", ["NCCL_DEBUG=INFO", "NCCL_DEBUG_FILE=/logs/%h"])
+def test_a_job_goes_on_where_no_file_can_be_made(log, monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
+    with log.captured():
+        assert "NCCL_DEBUG" not in os.environ
+    assert log.transports() == []
+
+
+@pytest.mark.parametrize("level", ["", "VERSION", "WARN"])
+def test_the_version_is_shown_to_whoever_has_asked(log, level, monkeypatch, capsys):
+    monkeypatch.setenv("NCCL_DEBUG", level)
+    line = f"{_INFO}NCCL version 2.28.9+cuda13.0\n"
+    with log.captured():
+        Path(os.environ["NCCL_DEBUG_FILE"]).write_text(f"{line}{_CHANNEL}via P2P/IPC\n")
+    assert capsys.readouterr().err == line * bool(level)
+
+
+@pytest.mark.parametrize(
+    "setting", ["NCCL_DEBUG=INFO", "NCCL_DEBUG_FILE=/logs/%h", "NCCL_WARN_ENABLE_DEBUG_INFO=1"]
+)
 def test_a_log_that_was_asked_for_is_left_alone(log, setting, tmp_path):
     (tmp_path / "nccl.conf").write_text(setting)
     before = dict(os.environ)

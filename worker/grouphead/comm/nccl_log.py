@@ -14,6 +14,13 @@ from typing import BinaryIO
 from grouphead.host.links import nccl_choices
 
 _POLL_SECONDS = 0.1
+_OWN_FILES = "/proc/self/fd"
+
+_VERSION = " NCCL INFO NCCL version "
+_SHOWN = {"": (), "VERSION": (_VERSION,), "WARN": (_VERSION, " NCCL WARN ")}
+"""What marks the lines that NCCL would have printed itself, by the user's NCCL_DEBUG."""
+
+_ASKING_FOR_MORE = ("NCCL_DEBUG_FILE", "NCCL_WARN_ENABLE_DEBUG_INFO")
 
 # As NCCL's src/transport/ words them. Only a network has a name, and a plug-in's may hold spaces.
 _CONNECTION = re.compile(
@@ -41,41 +48,42 @@ class NcclLog:
         self._file: BinaryIO | None = None
         self._lines: list[str] = []
         self._unended = b""
-        self._shows_warnings = False
+        self._shown: tuple[str, ...] = ()
         self._reading = threading.Lock()
 
     @contextmanager
     def captured(self) -> Iterator[None]:
         """Around NCCL's first calls. Whoever has asked for its full log, or for a file, keeps that.
 
-        NCCL goes on writing to the file once that has no name, and we go on reading it.
+        NCCL opens the file at its first message, and goes on writing to it afterwards.
         """
         chosen = nccl_choices(os.environ)
         level = chosen.get("NCCL_DEBUG", "").upper()
-        name = None
-        if level in ("", "VERSION", "WARN") and not chosen.get("NCCL_DEBUG_FILE"):
-            with suppress(OSError):  # No job should fail for the lack of this.
-                descriptor, name = tempfile.mkstemp(prefix="grouphead-nccl-")
-        if name is None:
+        if level in _SHOWN and not any(map(chosen.get, _ASKING_FOR_MORE)):
+            # The file has no name, so that a rank which is ended while it joins leaves none. No job
+            # should fail for the lack of it, and NCCL would log to stdout if it could not open it.
+            with suppress(OSError), tempfile.TemporaryFile() as unnamed:
+                self._file = Path(_OWN_FILES, str(unnamed.fileno())).open("r+b", buffering=0)  # noqa: SIM115
+        if self._file is None:
             yield
             return
-        self._file = os.fdopen(descriptor, "rb", buffering=0)
         ours = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT"}
-        ours["NCCL_DEBUG_FILE"] = name.replace("%", "%%")
+        ours["NCCL_DEBUG_FILE"] = f"{_OWN_FILES}/{self._file.fileno()}"
         earlier = {each: os.environ[each] for each in ours if each in os.environ}
         os.environ.update(ours)
+        self._shown = _SHOWN[level]
         if level == "WARN":
             # They may explain a hang, so they cannot wait for a call to return.
-            self._shows_warnings = True
             threading.Thread(target=self._follow, name="nccl-log", daemon=True).start()
         try:
             yield
         finally:
-            Path(name).unlink(missing_ok=True)
-            # They are not for the programs that a layer or a script starts.
-            for each in ours:
-                del os.environ[each]
+            # They are not for the programs that a layer or a script starts. None is removed and
+            # added again, which could move the environment while NCCL's threads read it.
             os.environ.update(earlier)
+            for each in ours.keys() - earlier.keys():
+                del os.environ[each]
+            self._read()
 
     def transports(self) -> list[str]:
         """Those of this rank's connections so far. There are none unless the log is captured."""
@@ -96,7 +104,7 @@ class NcclLog:
                 *ended, self._unended = (self._unended + self._file.read()).split(b"\n")
                 for line in (each.decode(errors="replace") for each in ended):
                     self._lines.append(line)
-                    if self._shows_warnings and _WARNING.search(line):
+                    if any(mark in line for mark in self._shown):
                         with suppress(OSError, ValueError):
                             print(line, file=sys.stderr, flush=True)
             return self._lines
