@@ -6,6 +6,9 @@ import numpy as np
 
 from grouphead.backends.base import Array, Backend
 
+_GATHERED_AT_ONCE = 1 << 22
+"""Elements on the device, which a net may have all but filled, however many ranks there are."""
+
 
 class Communicator(Protocol):
     """Collectives on float32 buffers of one back end, called inside its `activate`.
@@ -62,14 +65,20 @@ def all_gather(message: bytes, communicator: Communicator, backend: Backend) -> 
     """
     if communicator.size == 1 or not message:
         return [message] * communicator.size
-    # A byte is exact as a float32, and so is its sum with the other ranks' zeros.
-    rows = np.zeros((communicator.size, len(message)), backend.dtype)
-    rows[communicator.rank] = np.frombuffer(message, np.uint8)
-    buffer = backend.allocate(rows.size)
-    backend.upload(buffer, rows.reshape(-1))
-    communicator.all_reduce(buffer)
-    communicator.wait()
-    return [row.tobytes() for row in backend.download(buffer).reshape(rows.shape).astype(np.uint8)]
+    # Two bytes are exact as a float32, and so is their sum with the other ranks' zeros.
+    own = np.frombuffer(message + bytes(len(message) % 2), np.uint16)
+    gathered = np.empty((communicator.size, own.size), np.uint16)
+    width = _GATHERED_AT_ONCE // communicator.size
+    for start in range(0, own.size, width):
+        piece = gathered[:, start : start + width]
+        rows = np.zeros(piece.shape, backend.dtype)
+        rows[communicator.rank] = own[start : start + width]
+        buffer = backend.allocate(rows.size)
+        backend.upload(buffer, rows.reshape(-1))
+        communicator.all_reduce(buffer)
+        communicator.wait()
+        piece[...] = backend.download(buffer).reshape(rows.shape)
+    return [row.tobytes()[: len(message)] for row in gathered]
 
 
 def any_rank(flag: bool, communicator: Communicator, backend: Backend) -> bool:
