@@ -72,6 +72,16 @@ def test_the_samples_that_are_kept_to_be_counted_are_in_the_plan(fields, rows, t
     assert memory_use(replica).get("counting", 0) == rows * 4097 * 4
 
 
+@pytest.mark.parametrize(
+    ("precision", "workers", "copies"), [("bfloat16", 2, 2), ("bfloat16", 1, 0), ("float32", 2, 0)]
+)
+def test_the_buffer_for_narrowed_gradients_is_in_the_plan(precision, workers, copies, tmp_path):
+    job = wide_job(tmp_path, all_reduce_precision=precision, resources={"workers": workers})
+    use = memory_use(Replica(job, open_backend("cpu")))
+    # So small a net is one bucket.
+    assert use.get("all_reduce", 0) == copies * use["gradients"] // 2
+
+
 def test_the_advice_keeps_a_jobs_meaning_and_leaves_room_for_counting(tmp_path, monkeypatch):
     monkeypatch.setattr(reference, "memory_capacity", lambda: 1500 << 10)
     with pytest.raises(grouphead.InputError) as refusal:

@@ -11,6 +11,7 @@ from grouphead.runtime.input.sources import MixedData
 from grouphead.runtime.segment import Arena
 from grouphead.training.passes import plan_counting
 from grouphead.training.replica import Replica
+from grouphead.training.step import plan_buckets
 
 _COPIES_OF_A_BLOB = 8
 """More than any layer takes for a top, its gradient, other layouts and scratch."""
@@ -54,6 +55,8 @@ def memory_use(replica: Replica) -> dict[str, int]:
     has_several_shards = replica.job.num_shards > replica.job.resources.workers
     if has_several_shards and (kept := _counting_bytes(replica)):
         use["counting"] = kept
+    if replica.job.narrows_gradients and replica.job.resources.workers > 1:
+        use["all_reduce"] = _narrowed_bytes(replica)
     if decoding := sum(decoding_bytes(data.reading, replica.backend) for data in fed):
         use["decoding"] = decoding
     return use | {"workspace": workspace} if workspace else use
@@ -93,6 +96,13 @@ def require_room(replica: Replica) -> None:
         f'"{replica.backend.device}" has {room / 2**30:.3g} GiB for it; {", or ".join(fixes)}',
         job.origin.locate("shard_size"),
     )
+
+
+def _narrowed_bytes(replica: Replica) -> int:
+    """The largest bucket's gradients in bfloat16. MPI receives its peers' terms beside them."""
+    flat = replica.flat
+    sizes = (each.stop - max(each.start, flat.statistics_end) for each in plan_buckets(flat))
+    return max(sizes, default=0) * (2 if replica.backend.device.is_gpu else 4)
 
 
 def _counting_bytes(replica: Replica) -> int:
