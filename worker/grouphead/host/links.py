@@ -1,5 +1,7 @@
 """The variables of MPI, libfabric and NCCL. Most of ours give way to the host's own."""
 
+import os
+import re
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
@@ -34,6 +36,7 @@ _NCCL_ON_LOOPBACK = {"NCCL_SOCKET_IFNAME": "=lo", "NCCL_SOCKET_FAMILY": "AF_INET
 _NCCL_ONLY_SOCKETS = {"NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1", "NCCL_NET_PLUGIN": "none"}
 
 _NCCL_FILE = Path("/etc/nccl.conf")
+_LOADER_CACHE = Path("/etc/ld.so.cache")
 
 
 def mpi_settings(
@@ -70,6 +73,29 @@ def nccl_choices(variables: Mapping[str, str]) -> dict[str, str]:
                 if name.startswith("NCCL_") and value:
                     chosen.setdefault(name, value)
     return chosen
+
+
+def libfabric_plugin(variables: Mapping[str, str]) -> Path | None:
+    """A network plug-in that NCCL would load, if that is built on libfabric, as AWS's is.
+
+    It is not loaded here, since MPI would then get the plug-in's libraries in place of its own.
+    """
+    chosen = nccl_choices(variables).get("NCCL_NET_PLUGIN") or "libnccl-net.so"
+    names = [name for each in chosen.split(",") for name in (each, f"libnccl-net-{each}.so")]
+    paths = [folder / name for folder in library_folders(variables) for name in names]
+    paths += [Path(name) for name in names if "/" in name]
+    with suppress(OSError):
+        cached = re.findall(rb"/[^\0]*/libnccl-net[^\0]*", _LOADER_CACHE.read_bytes())
+        paths += [path for path in map(Path, map(os.fsdecode, cached)) if path.name in names]
+    for path in paths:
+        with suppress(OSError):
+            if b"libfabric.so" in path.read_bytes():
+                return path
+    return None
+
+
+def library_folders(variables: Mapping[str, str]) -> list[Path]:
+    return [Path(each) for each in variables.get("LD_LIBRARY_PATH", "").split(":") if each]
 
 
 def unless_chosen(ours: Mapping[str, str], chosen: Mapping[str, str]) -> dict[str, str]:

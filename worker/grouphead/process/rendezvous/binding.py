@@ -11,6 +11,8 @@ from grouphead.host.environment import worker_environment
 from grouphead.host.launchers import refuse_foreign_launcher
 from grouphead.host.links import (
     LOCAL_WORKERS_VARIABLE,
+    libfabric_plugin,
+    library_folders,
     mpi_settings,
     nccl_choices,
     nccl_settings,
@@ -95,6 +97,26 @@ def network_settings(place: RankPlacement, inherited: Mapping[str, str]) -> dict
     return unless_chosen(ours, nccl_choices(inherited)) | local
 
 
+def spare_plugin(
+    settings: Mapping[str, str], inherited: Mapping[str, str], notice: Callable[[str], object]
+) -> dict[str, str]:
+    """Our settings, for a GPU that NCCL may join to other hosts' through libfabric.
+
+    A process has one libfabric, which MPI loads first and which reads FI_PROVIDER once. So our
+    choice of TCP would hide the plug-in's network too, and NCCL would fall back without a word.
+    """
+    if (plugin := libfabric_plugin(inherited)) is None:
+        return dict(settings)
+    if any(os.path.exists(each / "libfabric.so.1") for each in library_folders(inherited)):  # noqa: PTH110
+        return {name: value for name, value in settings.items() if name != "FI_PROVIDER"}
+    notice(
+        f"NCCL's plug-in {plugin} will get MPI's libfabric, which was built without CUDA, so the "
+        "job may fall back to TCP; use `grouphead run --nodes`, which starts no MPI on GPUs, or "
+        "put the plug-in's own libfabric on LD_LIBRARY_PATH if that is 2.5 or later"
+    )
+    return dict(settings)
+
+
 def pick_gpu(
     place: RankPlacement, gpus: Sequence[HostDevice], ids: Sequence[int] | None
 ) -> HostDevice:
@@ -122,6 +144,10 @@ class DeviceBinding:
             # NCCL refuses two ranks on one card, unless it takes them to be on different hosts.
             os.environ["NCCL_HOSTID"] = f"grouphead-{place.rank}"
         self._set_threads(None if "OMP_NUM_THREADS" in os.environ else place.cores)
+
+    @property
+    def has_gpu(self) -> bool:
+        return self._gpu.uuid is not None
 
     def device_for(self, job: JobSpec, notice: Callable[[str], object]) -> HostDevice:
         """The device that the job takes: the GPU that was bound, or the CPU."""

@@ -28,7 +28,12 @@ from grouphead.process.rendezvous.base import (
     SharedFailure,
     log_to,
 )
-from grouphead.process.rendezvous.binding import DeviceBinding, RankPlacement, network_settings
+from grouphead.process.rendezvous.binding import (
+    DeviceBinding,
+    RankPlacement,
+    network_settings,
+    spare_plugin,
+)
 from grouphead.process.rendezvous.mpi_group import MpiGroup, RankDevice, check_devices, check_starts
 from grouphead.process.rendezvous.stalls import StallWatch
 from grouphead.process.reports import ProgressMeter, describe, presentable
@@ -83,12 +88,20 @@ class LauncherRendezvous:
             _LOG.handlers[:] = [logging.NullHandler()]
 
     def bind(self) -> None:
-        os.environ.update(network_settings(self._place, os.environ))
+        settings = self._network_settings()
         self._binding: DeviceBinding | GroupheadError
         try:
             self._binding = DeviceBinding(self._place, self._options.device, self._options.gpus)
         except GroupheadError as error:
             self._binding = error  # It is told once the ranks can agree on which of them tells it.
+        else:
+            if self._binding.has_gpu and self._place.spans_hosts:
+                notice = self._console.notice if self._place.rank == 0 else _LOG.info
+                settings = spare_plugin(settings, os.environ, notice)
+        os.environ.update(settings)
+
+    def _network_settings(self) -> dict[str, str]:
+        return network_settings(self._place, os.environ)
 
     def assignment(self) -> Assignment:
         """Every rank reads the job, and all then train rank 0's."""

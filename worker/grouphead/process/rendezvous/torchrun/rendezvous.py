@@ -120,9 +120,10 @@ class TorchrunRendezvous(LauncherRendezvous):
         drop_forced_threads()
         if self._place.rank == 0:
             notice_separate_torchruns(os.environ, self._console.notice)
-        settings = self._group.network_settings()
         super().bind()
-        os.environ.update(settings)
+
+    def _network_settings(self) -> dict[str, str]:
+        return super()._network_settings() | self._group.network_settings()
 
     def fail(self, failure: jobs_pb2.Failure) -> NoReturn:
         self._failing.acquire()
