@@ -41,6 +41,7 @@ def test_across_hosts_the_advice_is_a_launcher_that_spans_them():
     ("rank", "size"),
     [
         ("NODE_RANK", "WORLD_SIZE"),
+        ("PET_NODE_RANK", "PET_NNODES"),
         ("HOROVOD_RANK", "HOROVOD_SIZE"),
         ("JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE"),
         ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),

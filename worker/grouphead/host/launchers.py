@@ -1,6 +1,9 @@
 """Which launcher has started this process, and whether its copies would each train alone."""
 
+import os
+import stat
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 from grouphead.errors import InputError
@@ -43,9 +46,28 @@ def is_under_torchrun(variables: Mapping[str, str]) -> bool:
     if not variables.keys() & _TORCHRUN.marks or "WORLD_SIZE" not in variables:
         return False
     if variables.keys() & {"TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"}:
-        return True
+        return not (_has_pmi_socket(variables) and _nearest(variables))
     starts_mpi = variables.keys() & {"PMI_FD", "MPI_LOCALRANKID"} and _nearest(variables)
     return not starts_mpi and variables["WORLD_SIZE"].strip() not in ("", "-1", "0", "1")
+
+
+def _has_pmi_socket(variables: Mapping[str, str]) -> bool:
+    """torchrun passes on variables but no descriptors, so this is from a launcher inside it."""
+    with suppress(KeyError, ValueError, OverflowError, OSError):
+        return stat.S_ISSOCK(os.fstat(int(variables["PMI_FD"])).st_mode)
+    return False
+
+
+def refuse_lone_node(variables: Mapping[str, str]) -> None:
+    """Kubeflow Trainer sets torchrun's flags as variables, and leaves it to the user to run it."""
+    nodes = variables.get("PET_NNODES", "").strip()
+    if "PET_NODE_RANK" in variables and nodes not in ("", "1", "1:1"):
+        raise InputError(
+            f"PET_NNODES={nodes[:40]} is set, but torchrun has not started this command, so each "
+            "node would train alone; use `grouphead run JOB`, which reads that variable, or "
+            "`torchrun --no-python grouphead worker JOB`. If this process is meant to train alone, "
+            "put `env -u PET_NNODES` before the command"
+        )
 
 
 def refuse_foreign_launcher(variables: Mapping[str, str], on_one_host: str) -> None:

@@ -1,3 +1,5 @@
+import socket
+
 import pytest
 
 from grouphead.errors import InputError
@@ -33,13 +35,18 @@ def test_torchruns_own_variables_are_read():
         (BY_HAND | SRUN, 4),
         (BY_HAND | {"OMPI_COMM_WORLD_RANK": "3", "OMPI_COMM_WORLD_SIZE": "4"}, 4),
         (BY_HAND | AGENT | MPIEXEC, 4),
-        (BY_HAND | AGENT | SRUN | {"PMI_FD": "9"}, 4),
+        (BY_HAND | AGENT | SRUN | {"PMI_FD": "999999"}, 4),
         (BY_HAND | AGENT | MPIEXEC | {"RANK": "0", "WORLD_SIZE": "1"}, 1),
     ],
 )
 def test_the_innermost_launcher_that_can_join_the_ranks_does(variables, size):
     given = Torchrun.read(variables)
     assert (given and given.size) == size
+
+
+def test_an_mpiexec_that_torchrun_has_started_joins_its_own_ranks():
+    with socket.socket(socket.AF_UNIX) as pmi:
+        assert Torchrun.read(BY_HAND | AGENT | MPIEXEC | {"PMI_FD": str(pmi.fileno())}) is None
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from grouphead.errors import InputError
 from grouphead.host.devices import CPU, HostDevice, choose_devices, visible_gpus
 from grouphead.host.environment import worker_environment
-from grouphead.host.launchers import refuse_foreign_launcher
+from grouphead.host.launchers import refuse_foreign_launcher, refuse_lone_node
 from grouphead.host.links import (
     LOCAL_WORKERS_VARIABLE,
     libfabric_plugin,
@@ -41,6 +41,7 @@ def read_placement(variables: Mapping[str, str]) -> RankPlacement:
     place = _mpi_placement(variables)
     # A batch script may export RANK and WORLD_SIZE for every program, beside srun's own.
     if place.size == 1:
+        refuse_lone_node(variables)
         refuse_foreign_launcher(variables, "use `grouphead run JOB --workers {}`")
     return place
 
