@@ -35,6 +35,14 @@ def exit_code(status: JobStatus) -> ExitCode:
     return ExitCode.CANCELLED if status.state is State.CANCELLED else ExitCode.SUCCESS
 
 
+def exit_code_for_retries(status: JobStatus) -> ExitCode:
+    """For a launcher that may repeat the command, and must know whether that can help."""
+    if status.failure and status.failure.kind.may_pass:
+        return ExitCode.UNREACHABLE
+    is_at_limit = status.timed_out and status.state is State.CANCELLED
+    return ExitCode.TIME_LIMIT if is_at_limit else exit_code(status)
+
+
 def evaluation_lines(status: JobStatus) -> list[str]:
     """`name value`, with the loss first. A job with no test data gives its last training loss."""
     values = dict(status.progress.test)
@@ -242,11 +250,7 @@ class WorkerConsole:
         return exit_code(JobStatus.from_message(status))
 
     def exit_code_for_retries(self, status: jobs_pb2.Job) -> int:
-        ended = JobStatus.from_message(status)
-        if ended.failure and ended.failure.kind.may_pass:
-            return ExitCode.UNREACHABLE
-        is_at_limit = ended.timed_out and ended.state is State.CANCELLED
-        return ExitCode.TIME_LIMIT if is_at_limit else exit_code(ended)
+        return exit_code_for_retries(JobStatus.from_message(status))
 
     def tell(self, status: jobs_pb2.Job, folder: Path | None, is_withdrawn: bool) -> None:
         self._diversion.close()

@@ -149,6 +149,15 @@ def test_all_hear_the_first_failure(ranks):
         assert link.report(jobs_pb2.Failure(message=message)).message == "first"
 
 
+@pytest.mark.parametrize("gone", [0, 1])
+def test_a_rank_that_goes_without_a_word_is_named_to_the_other(ranks, gone):
+    for each in [ranks.join(0), ranks.join(1)]:
+        each.result()
+    ranks.links.pop(gone).close()
+    failure = ranks.links[0].verdict.result(60)
+    assert (failure.kind, failure.rank) == (jobs_pb2.FAILURE_KIND_LOST, gone)
+
+
 def test_hosts_may_hold_ranks_in_any_order():
     places = [("a", "0"), ("a", "1"), ("b", "0"), ("a", "0")]
     members = [applicant(rank, *place) for rank, place in enumerate(places)]
