@@ -253,6 +253,7 @@ def test_a_caffe_solver_and_a_pretrained_model_with_a_package(lab, job):
     folder = lab.folder
     photos(folder / "sets/photos")
     models.write_model(folder / "sets/model", "timm-resnet18")
+    (folder / "sets/model/model.safetensors").chmod(0o644)
     listing = "sets/photos/blue/0.png 0\nsets/photos/red/0.png 1\n"
     wheel = write_wheel(folder, 3)
     added = {"name": "times", "type": "Python", "module": "times", "layer": "Times"}
@@ -320,6 +321,9 @@ def test_pods_with_gpus_and_a_queue_are_admitted(lab, tmp_path):
     (tmp_path / "large").mkdir()
     for number in range(3):
         (tmp_path / f"large/{number}").write_text("<\n" * 15_000)
+    odd = ["\ufeffmarked\r\n", "  first\n\tsecond\n---\n...\n", "\n\nblank lines\n\n\n"]
+    for number, text in enumerate(odd):
+        (tmp_path / f"large/odd-{number}").write_bytes(text.encode())
     lab.start(
         *("--device", "cuda", "--workers", 8, "--queue", "010", "--include", tmp_path / "large"),
         *("--resource", "rdma/hca=1", "--node-selector", "pool=1e3", "--pull-secret", "no"),
@@ -327,6 +331,8 @@ def test_pods_with_gpus_and_a_queue_are_admitted(lab, tmp_path):
         *(word for i, text in enumerate(texts) for word in ("--annotation", f"text-{i}={text}")),
     )
     job = lab.wait("Suspended")
+    stored = {text for each in lab.namespace.list("configmaps") for text in each["data"].values()}
+    assert stored >= {*odd, "<\n" * 15_000}
     assert job["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] == "010"
     assert not lab.pods()
     # As Kueue would. Pod Security is enforced only when the pods are made.

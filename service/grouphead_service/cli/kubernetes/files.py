@@ -134,8 +134,13 @@ def _with_data_mounted(
         return mounts
     paths = [each.path for each in lacking]
     folder = Path(os.path.commonpath([_folder_of(path) for path in paths]))
-    if not _is_free(folder) or (any(mount.claim for mount in mounts) and not unplaced):
-        first = lacking[0]
+    # What a folder of this machine lacks is more likely misspelt than on a claim that nobody named.
+    misspelt = [
+        e for e in lacking if not e.is_here and e.path.parent.is_dir() and e.path.parent.name
+    ]
+    is_doubtful = misspelt or any(mount.claim for mount in mounts)
+    if not _is_free(folder) or (is_doubtful and not unplaced):
+        first = (misspelt or lacking)[0]
         cause = "cannot travel in the manifests" if first.is_here else "is not on this machine"
         raise InputError(
             f'"{first.path}" {cause}, and is on no volume; check the path, or mount a claim that '

@@ -217,6 +217,12 @@ def test_a_job_is_checked_without_its_data(kubernetes, project, old, new, messag
     assert message in printed.notes
 
 
+def test_a_misspelt_path_is_not_taken_for_one_on_a_claim(kubernetes, project):
+    printed = kubernetes("--set", "data.test.path=data/tset.npz")
+    assert (printed.code, printed.text) == (2, "")
+    assert f'"{project}/data/tset.npz" is not on this machine' in printed.notes
+
+
 def test_data_that_is_here_is_checked_too(kubernetes, project):
     write(project, {"data/test.npz": "damaged"})
     printed = kubernetes("--data", "sets")
