@@ -341,6 +341,8 @@ def test_pods_with_gpus_and_a_queue_are_admitted(lab, tmp_path):
     for pod in lab.pods():
         assert pod["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == "4"
         assert [pod["metadata"]["annotations"][f"text-{i}"] for i in range(len(texts))] == texts
+    # Its pods would keep the namespace from being deleted.
+    lab.namespace.kubectl("delete", f"job/{lab.name}")
 
 
 def test_the_manual(lab):
