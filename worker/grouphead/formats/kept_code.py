@@ -165,6 +165,21 @@ class KeptCode:
         of_model = (n for n in self._of_model if self.members[n] != earlier.members.get(n))
         return _listed([*changed, *(PurePosixPath(name).name for name in (*means, *of_model))])
 
+    def digests(self) -> dict[str, str]:
+        """By "use:name", of the files that all hosts must have alike, wherever they lie.
+
+        A builder has run once for all, and each host may have compiled its own extension modules.
+        """
+        files = {
+            f"{part}:{name}": self._module(part, name)
+            for part, own in self.index.parts.items()
+            for name in own.imported
+            if part != "builder" and name.endswith(".py")
+        }
+        files |= {f"mean:{path}": self.members[name] for path, name in self.index.means.items()}
+        files |= {f"model:{n.removeprefix(_MODEL)}": self.members[n] for n in self._of_model}
+        return {k: hashlib.sha256(v).hexdigest() for k, v in files.items() if v is not None}
+
     @property
     def _of_model(self) -> list[str]:
         return [name for name in self.members if name.startswith(_MODEL)]
