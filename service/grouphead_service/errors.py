@@ -11,6 +11,10 @@ class UnreachableError(ServiceError):
     """The coordinator did not answer."""
 
 
+class ListenError(ServiceError):
+    """A server could not have its address."""
+
+
 class DeniedError(ServiceError):
     """The token is unknown, or does not allow the call."""
 

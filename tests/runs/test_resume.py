@@ -283,3 +283,40 @@ def test_a_repeated_command_starts_then_resumes_and_takes_no_other_job_s_run(tmp
     for change in "solver.base_lr=0.003", "name=other", f"weights={out / 'weights.safetensors'}":
         with pytest.raises(InputError, match=f"a job that differs in {change.split('=')[0]}; "):
             planned(change)
+
+
+def test_a_retry_knows_its_data_and_weights_by_what_they_hold(tmp_path, caplog):
+    job, out = write_job(tmp_path, solver={"max_iter": 1}), tmp_path / "out"
+    run(job, tmp_path / "a")
+    run(write_job(tmp_path, solver={"max_iter": 2}), tmp_path / "b")
+    write_job(tmp_path, solver={"max_iter": 1})
+    (copy := tmp_path / "copy").mkdir()
+    shutil.copy(tmp_path / "train.npz", copy)
+    first, moved = f"weights={tmp_path}/a/weights.safetensors", f"data.train.path={copy}/train.npz"
+
+    def retry(*changes, **choice):
+        plan = plan_run(load_job(job, changes), out, **(choice or {"resume_if_present": True}))
+        with plan.open():
+            trainer = Trainer(plan.job, out, device="cpu", rank=0, size=1)
+            trainer.run(SingleCommunicator(), lambda: False)
+        return plan.step
+
+    assert (retry(first), retry(first, moved)) == (0, 1)
+    with pytest.raises(InputError, match="differs in weights; "):
+        retry(first.replace("/a/", "/b/"))
+    with np.load(tmp_path / "train.npz") as old:
+        np.savez(copy / "train.npz", **{**old, "data": old["data"] + 1})
+    with pytest.raises(InputError, match=r"differs in the samples of data\.train; "):
+        retry(first, moved)
+    retry(first, moved, resume=True)
+    assert "data.train changed after the run finished" in caplog.text
+
+
+def test_a_retry_of_a_try_that_saved_nothing_takes_the_mended_job(tmp_path):
+    job, out = write_job(tmp_path, solver={"max_iter": 1}, shard_size=None), tmp_path / "out"
+    run(job, out)
+    shutil.rmtree(out / "checkpoints")
+    (out / "weights.safetensors").unlink()
+    mended = load_job(job, ["resources.workers=2"])
+    plan = plan_run(mended, out, resume_if_present=True)
+    assert (plan.step, plan.job.shard_size) == (0, mended.batch_size // 2)

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from grouphead_api.v1 import cluster_pb2 as grouphead__api_dot_v1_dot_cluster__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cgrouphead_api/v1/nodes.proto\x12\x10grouphead_api.v1\x1a\x1egrouphead_api/v1/cluster.proto\"O\n\rAttendRequest\x12&\n\x04node\x18\x01 \x01(\x0b\x32\x16.grouphead_api.v1.NodeH\x00\x12\x0e\n\x04stop\x18\x02 \x01(\x08H\x00\x42\x06\n\x04word\"|\n\x04Node\x12\x0c\n\x04rank\x18\x01 \x01(\x05\x12\r\n\x05nodes\x18\x02 \x01(\x05\x12\x0c\n\x04host\x18\x03 \x01(\t\x12%\n\x04gpus\x18\x04 \x03(\x0b\x32\x17.grouphead_api.v1.Offer\x12\x11\n\tgpu_fault\x18\x05 \x01(\t\x12\x0f\n\x07\x63hanges\x18\x06 \x03(\t\"j\n\x0e\x41ttendResponse\x12*\n\x05share\x18\x01 \x01(\x0b\x32\x1b.grouphead_api.v1.NodeShare\x12,\n\x06\x65nding\x18\x02 \x01(\x0b\x32\x1c.grouphead_api.v1.NodeEnding\"T\n\tNodeShare\x12\x0f\n\x07workers\x18\x01 \x01(\x05\x12\x0f\n\x07on_gpus\x18\x02 \x01(\x08\x12\x13\n\x0b\x61gent_token\x18\x03 \x01(\t\x12\x10\n\x08job_name\x18\x04 \x01(\t\"0\n\nNodeEnding\x12\x11\n\texit_code\x18\x01 \x01(\x05\x12\x0f\n\x07message\x18\x02 \x01(\t2^\n\x0bNodeService\x12O\n\x06\x41ttend\x12\x1f.grouphead_api.v1.AttendRequest\x1a .grouphead_api.v1.AttendResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cgrouphead_api/v1/nodes.proto\x12\x10grouphead_api.v1\x1a\x1egrouphead_api/v1/cluster.proto\"O\n\rAttendRequest\x12&\n\x04node\x18\x01 \x01(\x0b\x32\x16.grouphead_api.v1.NodeH\x00\x12\x0e\n\x04stop\x18\x02 \x01(\x08H\x00\x42\x06\n\x04word\"\x8b\x01\n\x04Node\x12\x0c\n\x04rank\x18\x01 \x01(\x05\x12\r\n\x05nodes\x18\x02 \x01(\x05\x12\x0c\n\x04host\x18\x03 \x01(\t\x12%\n\x04gpus\x18\x04 \x03(\x0b\x32\x17.grouphead_api.v1.Offer\x12\x11\n\tgpu_fault\x18\x05 \x01(\t\x12\r\n\x05words\x18\x06 \x03(\t\x12\x0f\n\x07version\x18\x07 \x01(\t\"j\n\x0e\x41ttendResponse\x12*\n\x05share\x18\x01 \x01(\x0b\x32\x1b.grouphead_api.v1.NodeShare\x12,\n\x06\x65nding\x18\x02 \x01(\x0b\x32\x1c.grouphead_api.v1.NodeEnding\"T\n\tNodeShare\x12\x0f\n\x07workers\x18\x01 \x01(\x05\x12\x0f\n\x07on_gpus\x18\x02 \x01(\x08\x12\x13\n\x0b\x61gent_token\x18\x03 \x01(\t\x12\x10\n\x08job_name\x18\x04 \x01(\t\"0\n\nNodeEnding\x12\x11\n\texit_code\x18\x01 \x01(\x05\x12\x0f\n\x07message\x18\x02 \x01(\t2^\n\x0bNodeService\x12O\n\x06\x41ttend\x12\x1f.grouphead_api.v1.AttendRequest\x1a .grouphead_api.v1.AttendResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,14 +34,14 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_ATTENDREQUEST']._serialized_start=82
   _globals['_ATTENDREQUEST']._serialized_end=161
-  _globals['_NODE']._serialized_start=163
-  _globals['_NODE']._serialized_end=287
-  _globals['_ATTENDRESPONSE']._serialized_start=289
-  _globals['_ATTENDRESPONSE']._serialized_end=395
-  _globals['_NODESHARE']._serialized_start=397
-  _globals['_NODESHARE']._serialized_end=481
-  _globals['_NODEENDING']._serialized_start=483
-  _globals['_NODEENDING']._serialized_end=531
-  _globals['_NODESERVICE']._serialized_start=533
-  _globals['_NODESERVICE']._serialized_end=627
+  _globals['_NODE']._serialized_start=164
+  _globals['_NODE']._serialized_end=303
+  _globals['_ATTENDRESPONSE']._serialized_start=305
+  _globals['_ATTENDRESPONSE']._serialized_end=411
+  _globals['_NODESHARE']._serialized_start=413
+  _globals['_NODESHARE']._serialized_end=497
+  _globals['_NODEENDING']._serialized_start=499
+  _globals['_NODEENDING']._serialized_end=547
+  _globals['_NODESERVICE']._serialized_start=549
+  _globals['_NODESERVICE']._serialized_end=643
 # @@protoc_insertion_point(module_scope)

@@ -56,17 +56,20 @@ class Node(_message.Message):
     HOST_FIELD_NUMBER: _builtins.int
     GPUS_FIELD_NUMBER: _builtins.int
     GPU_FAULT_FIELD_NUMBER: _builtins.int
-    CHANGES_FIELD_NUMBER: _builtins.int
+    WORDS_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     nodes: _builtins.int
     host: _builtins.str
     gpu_fault: _builtins.str
     """Why its GPUs cannot be used, if it should have some."""
+    version: _builtins.str
+    """Grouphead's, which must be node 0's."""
     @_builtins.property
     def gpus(self) -> _containers.RepeatedCompositeFieldContainer[_cluster_pb2.Offer]: ...
     @_builtins.property
-    def changes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """What its command would change in the job, as for `--set`. Only node 0's changes count."""
+    def words(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The parts of its command that say which job it is, such as "--set seed=1"."""
 
     def __init__(
         self,
@@ -76,11 +79,12 @@ class Node(_message.Message):
         host: _builtins.str = ...,
         gpus: _abc.Iterable[_cluster_pb2.Offer] | None = ...,
         gpu_fault: _builtins.str = ...,
-        changes: _abc.Iterable[_builtins.str] | None = ...,
+        words: _abc.Iterable[_builtins.str] | None = ...,
+        version: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["changes", b"changes", "gpu_fault", b"gpu_fault", "gpus", b"gpus", "host", b"host", "nodes", b"nodes", "rank", b"rank"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gpu_fault", b"gpu_fault", "gpus", b"gpus", "host", b"host", "nodes", b"nodes", "rank", b"rank", "version", b"version", "words", b"words"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

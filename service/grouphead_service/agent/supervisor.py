@@ -40,6 +40,11 @@ if TYPE_CHECKING:
 _COMMAND = (sys.executable, "-P", "-u", "-m", "grouphead.process")
 
 _NOTICES = 20
+_COULD_NOT_RUN = "could not run the job"
+
+
+def is_agent_fault(notice: str) -> bool:
+    return notice.startswith("the agent on") and _COULD_NOT_RUN in notice
 
 
 class Supervisor:
@@ -81,7 +86,7 @@ class Supervisor:
         except StaleAttemptError:
             pass
         except (GroupheadError, OSError) as error:
-            self._notice(f'the agent on "{self._host.name}" could not run the job: {error}')
+            self._notice(f'the agent on "{self._host.name}" {_COULD_NOT_RUN}: {error}')
         self.report.done = True
         self._changed()
 

@@ -11,7 +11,7 @@ from grouphead.errors import GroupheadError
 from grouphead.host.exiting import bound_exit, end_children_at_exit
 from grouphead.host.shortage import describe_shortage
 from grouphead.host.streams import drop_failed_writes, open_closed_streams
-from grouphead_service.cli import commands, exit_codes, output
+from grouphead_service.cli import commands, exit_codes, options, output
 from grouphead_service.cli.exit_codes import ExitCode
 
 
@@ -79,10 +79,5 @@ class _Version(argparse.Action):
     """Unlike argparse's own action, it looks the version up only when asked."""
 
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
-        from importlib.metadata import PackageNotFoundError, version
-
-        try:
-            output.print_result(f"grouphead {version('grouphead')}")
-        except PackageNotFoundError:
-            output.print_result("grouphead (not installed)")
+        output.print_result(f"grouphead {options.version()}")
         parser.exit()

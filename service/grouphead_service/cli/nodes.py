@@ -1,12 +1,11 @@
 """`grouphead run --nodes`: its flags, and what node 0 and the others do and say."""
 
+import math
 import os
-import tempfile
 from argparse import Namespace
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import psutil
 
@@ -20,19 +19,23 @@ from grouphead_service import addresses
 from grouphead_service.addresses import Address, Certificate
 from grouphead_service.agent.fork_server import ForkServer
 from grouphead_service.agent.host import AgentSettings, checked_interface, host_name
+from grouphead_service.agent.supervisor import is_agent_fault
 from grouphead_service.cli import exit_codes, local_runs, options, output, results
 from grouphead_service.cli.exit_codes import ExitCode
 from grouphead_service.embedded import EmbeddedCoordinator
-from grouphead_service.errors import DeniedError
+from grouphead_service.errors import DeniedError, ListenError, UnreachableError
 from grouphead_service.files.bundle import gather
 from grouphead_service.nodes import placement
-from grouphead_service.nodes.head import Head, open_head
-from grouphead_service.nodes.member import Member
+from grouphead_service.nodes.head import LATE_SECONDS, Head, open_head
+from grouphead_service.nodes.member import Member, work_folder
 from grouphead_service.settings import CoordinatorSettings
 from grouphead_service.status import JobStatus, State
 
 _TORCHRUN_PORT = "29500"
 _SHORTEST_TOKEN = 16
+
+_STALL_SECONDS = 3600.0
+"""Nobody may be watching, and a collective that hangs between nodes would hold them for ever."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,8 @@ class NodeGroup:
 def read_group(arguments: Namespace, variables: Mapping[str, str]) -> NodeGroup:
     """Flags win over torchrun's variables."""
     nodes, rank, head = arguments.nodes, arguments.node_rank, arguments.head
+    if nodes == 1:
+        variables = {}
     if nodes is None:
         least, _, most = variables["PET_NNODES"].partition(":")
         if most and most.strip() != least.strip():
@@ -82,14 +87,15 @@ def run_node(
     arguments: Namespace, settings: CoordinatorSettings, fork_server: ForkServer | None
 ) -> ExitCode:
     group = read_group(arguments, os.environ)
-    if os.environ.get("LOCAL_WORLD_SIZE", "1").strip() != "1":
+    is_port_taken = "TORCHELASTIC_RUN_ID" in os.environ and group.head and not arguments.head
+    if is_port_taken or os.environ.get("LOCAL_WORLD_SIZE", "1").strip() != "1":
         refuse_foreign_launcher(os.environ, "give it `--workers {}`")
+    if group.nodes > 1 and math.isinf(settings.deadlines.stall):
+        settings = replace(settings, deadlines=replace(settings.deadlines, stall=_STALL_SECONDS))
     if bool(arguments.tls_cert) != bool(arguments.tls_key) and group.rank == 0:
         raise InputError("--tls-cert and --tls-key go together; give both")
     if arguments.insecure and (arguments.tls_cert or arguments.tls_ca):
         raise InputError("--insecure and the --tls flags contradict each other; give one or other")
-    if arguments.gpus and not arguments.workers:
-        arguments.workers = len(arguments.gpus) * group.nodes
     if group.head is not None and group.head.is_loopback:
         # All the nodes are on this machine, and would otherwise each take all of its cores.
         os.environ.setdefault("GROUPHEAD_CPU_SHARE", f"1/{group.nodes}")
@@ -98,17 +104,22 @@ def run_node(
         placement.host_of(group.rank), (), interface=interface, fork_server=fork_server
     )
     own = _describe_node(arguments, group)
+    if arguments.gpus and not arguments.workers:
+        arguments.workers = len(arguments.gpus) * group.nodes
     if group.head is not None and group.rank > 0:
         return _follow(arguments, group.head, own, host)
     listening = _listening(arguments, group.head) if group.head else (None, None, None)
-    with open_head(own, settings, *listening) as (embedded, head):
+    with ExitStack() as stack:
+        try:
+            embedded, head = stack.enter_context(open_head(own, settings, *listening))
+        except ListenError as error:
+            raise _in_use(arguments, error) from None
         code, message = ExitCode.FAILED, "node 0 failed; its output has the cause"
         try:
             code, message = _lead(arguments, own, host, embedded, head)
         except GroupheadError as error:
-            may_pass = isinstance(error, FolderInUseError) and arguments.resume_if_present
-            code = ExitCode.UNREACHABLE if may_pass else exit_codes.for_error(error)
-            message = f"on node 0: {output.error_text(error)}"
+            cause = _in_use(arguments, error) if isinstance(error, FolderInUseError) else error
+            code, message = exit_codes.for_error(cause), f"on node 0: {output.error_text(error)}"
             output.tell_error(output.error_text(error), arguments.json)
         except KeyboardInterrupt:
             code, message = ExitCode.CANCELLED, "node 0 was told to stop"
@@ -120,9 +131,17 @@ def run_node(
     return code
 
 
+def _in_use(arguments: Namespace, error: GroupheadError) -> GroupheadError:
+    """If this is a retry, the port or the folder may be that of a try which is about to end."""
+    may_pass = arguments.resume or arguments.resume_if_present
+    return (UnreachableError if may_pass else InputError)(str(error))
+
+
 def _describe_node(arguments: Namespace, group: NodeGroup) -> Node:
-    node = Node(rank=group.rank, nodes=group.nodes, host=host_name())
-    node.changes.extend(ascii(change) for change in options.job_changes(arguments))
+    node = Node(rank=group.rank, nodes=group.nodes, host=host_name(), version=options.version())
+    flags = [("--workers", arguments.workers), ("--device", arguments.device)]
+    flags += [("the job", arguments.job.name), *(("--set", each) for each in arguments.set)]
+    node.words.extend(f"{flag} {value!a}" for flag, value in flags if value is not None)
     try:
         gpus = [] if arguments.device == "cpu" else usable_gpus(arguments.gpus, output.notice)
     except GroupheadError as error:
@@ -169,16 +188,19 @@ def _lead(
     plan = local_runs.plan_from(arguments, _load_job(arguments, own))
     job, nodes = plan.job, [own]
     placement.worker_counts(job, own.nodes)
-    if not plan.has_steps_left:
-        # The others may have exited for good, having been told that the job had finished.
-        alone = job.resources.model_copy(update={"workers": 1, "min_workers": 1})
-        job = job.model_copy(update={"resources": alone})
-    elif own.nodes > 1:
+    if plan.has_steps_left:
         if absent := head.absent():
             output.say(f"Waiting for {absent}.")
         nodes = embedded.call(head.gather(arguments.node_timeout))
+    else:
+        # The others may have exited for good, having been told that the job had finished.
+        with suppress(UnreachableError):
+            nodes = embedded.call(head.gather(min(arguments.node_timeout, LATE_SECONDS)))
+    if len(nodes) < own.nodes:
+        alone = job.resources.model_copy(update={"workers": 1, "min_workers": 1})
+        job = job.model_copy(update={"resources": alone})
     shares = placement.divide(job, nodes)
-    inputs = gather(job) if len(nodes) > 1 else ()
+    inputs = gather(job, arguments.include) if len(nodes) > 1 else ()
     devices = placement.devices_of(own, shares[0])
     with plan.open():
         with embedded.attach(replace(host, devices=devices)) as client:
@@ -202,7 +224,7 @@ def _lead(
 def _load_job(arguments: Namespace, own: Node) -> JobSpec:
     """A job that asks for no more than one worker gets one on each node, or what torchrun would."""
     job = local_runs.load_job(arguments)
-    each = os.environ.get("PET_NPROC_PER_NODE", "").strip().lower() or "1"
+    each = (own.nodes > 1 and os.environ.get("PET_NPROC_PER_NODE", "").strip().lower()) or "1"
     if each in ("auto", "gpu", "cpu"):
         each = str(len(own.gpus) if own.gpus and job.resources.device != "cpu" else 1)
     workers = own.nodes * _number(each, "PET_NPROC_PER_NODE")
@@ -225,16 +247,20 @@ def _ending(
 ) -> tuple[ExitCode, str]:
     if status.state is State.SUCCEEDED:
         return ExitCode.SUCCESS, "the job has finished, and node 0 has its results"
+    code = results.exit_code_for_retries(status)
     if failure := status.failure:
-        code = ExitCode.UNREACHABLE if failure.kind.may_pass else results.exit_code(status)
         host = status.workers[failure.rank].host
         node = next(each for each in nodes if placement.host_of(each.rank) == host)
         place = f"the job failed on {placement.title(node)}"
-        if failure.kind.may_pass and interruption:
-            place = interruption
-        return code, f"{place}; {failure}"
-    if status.timed_out:
-        return ExitCode.TIME_LIMIT, "the job reached its time limit"
+        # Such as a lack of room for the job's files, which another try would meet again.
+        if faults := [each for each in status.notices if is_agent_fault(each)]:
+            return ExitCode.FAILED, f"{place}; {faults[0]}"
+        return (
+            code,
+            f"{interruption if failure.kind.may_pass and interruption else place}; {failure}",
+        )
+    if code is ExitCode.TIME_LIMIT:
+        return code, "the job reached its time limit"
     if was_signalled:
         return ExitCode.CANCELLED, "node 0 was told to stop"
     return ExitCode.UNREACHABLE, interruption or "a worker was told to stop"
@@ -250,10 +276,10 @@ def _follow(arguments: Namespace, head: Address, own: Node, host: AgentSettings)
             devices = placement.devices_of(own, answer.share)
             output.say(f"Training node 0's {answer.share.job_name}: {describe_workers(devices)}")
             with (
-                tempfile.TemporaryDirectory(prefix="grouphead-node-") as folder,
+                work_folder() as folder,
                 local_runs.cancel_on_signal(member.stop) as signalled,
             ):
-                host = replace(host, devices=devices, work_folder=Path(folder))
+                host = replace(host, devices=devices, work_folder=folder)
                 ending = member.work(answer.share, host)
             was_signalled = signalled.is_set()
     code = ExitCode(ending.exit_code)

@@ -16,6 +16,15 @@ if TYPE_CHECKING:
     from grouphead_service.client import Client
 
 
+def version() -> str:
+    from importlib import metadata  # Here, since it is slow to load.
+
+    try:
+        return metadata.version("grouphead")
+    except metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
 def count(text: str) -> int:
     if not re.fullmatch(r"\s*[0-9]{1,9}\s*", text) or int(text) == 0:
         raise ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")

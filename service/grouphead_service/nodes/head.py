@@ -2,7 +2,6 @@
 """Node 0: it waits for the others, gives each its share, and tells them how the job ended."""
 
 import asyncio
-import logging
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import aclosing, contextmanager, suppress
@@ -19,19 +18,18 @@ from grouphead_service.errors import TakenError, UnreachableError
 from grouphead_service.jobs import lifecycle
 from grouphead_service.jobs.attempts import clipped
 from grouphead_service.nodes.files import NodeAgentService
+from grouphead_service.nodes.member import BEGUN
 from grouphead_service.nodes.placement import host_of, title
 from grouphead_service.rpc.server import Server
 from grouphead_service.settings import CoordinatorSettings
 from grouphead_service.status import Role, State
 from grouphead_service.tasks import Changes, wait_at_most
 
-_LOG = logging.getLogger("grouphead")
-
 _ALL = "all"
 _LOOK_SECONDS = 0.02
 _MOST_NAMED = 10
 
-_LATE_SECONDS = 10.0
+LATE_SECONDS = 10.0
 """Nodes that were started with node 0 have come by then, and so can be told of an early end."""
 
 _REDIAL_SECONDS = 2.0
@@ -50,6 +48,7 @@ class Head(nodes_pb2_grpc.NodeServiceServicer):
         self._begun = time.monotonic()
         self._present = {0: own}
         self._told = {0}
+        self._clash = ""
         self._shares: dict[int, NodeShare] = {}
         self._ending: NodeEnding | None = None
         self._job_id: str | None = None
@@ -75,7 +74,9 @@ class Head(nodes_pb2_grpc.NodeServiceServicer):
 
     async def gather(self, seconds: float) -> list[Node]:
         """All the nodes, by rank."""
-        await wait_at_most(seconds, self._until(lambda: not self.absent()))
+        await wait_at_most(seconds, self._until(lambda: bool(self._clash) or not self.absent()))
+        if self._clash:
+            raise InputError(self._clash)
         if absent := self.absent():
             raise UnreachableError(
                 f"{absent} did not come within {seconds:g} s; look at the output there, check that "
@@ -116,20 +117,20 @@ class Head(nodes_pb2_grpc.NodeServiceServicer):
         self._changes.announce(_ALL)
         if self._shares or not awaits_absent:
             self._told |= set(range(self._own.nodes)) - self._present.keys()
-        seconds = max(self._begun + _LATE_SECONDS - time.monotonic(), _REDIAL_SECONDS)
-        await wait_at_most(seconds, self._until(lambda: len(self._told) == self._own.nodes))
+        seconds = max(self._begun + LATE_SECONDS - time.monotonic(), _REDIAL_SECONDS)
+        await wait_at_most(seconds, self._until(lambda: self._told >= {*range(self._own.nodes)}))
 
     def _admit(self, node: Node) -> None:
-        if node.nodes != self._own.nodes or not 0 < node.rank < node.nodes:
-            counts = f"it has --nodes {node.nodes}, and node 0 has --nodes {self._own.nodes}"
-            _LOG.warning(f"{title(node)} was turned away: {counts}")
-            raise InputError(f"node 0 turned this node away: {counts}; give them the same")
-        if self._shares:
-            raise UnreachableError("node 0 has begun without this node, and must start again")
+        # One that has been told of this job's end comes for the next.
+        if self._shares or node.rank in self._told - {0}:
+            raise UnreachableError(BEGUN)
+        if clash := _clash(node, self._own):
+            self._clash = f"{title(node)} has {clash}; give all the nodes the same"
+            self._told.add(node.rank)
+            self._changes.announce(_ALL)
+            raise InputError(self._clash)
         if twin := self._present.get(node.rank):
             raise TakenError(f"{title(twin)} has come already; give each node its own --node-rank")
-        if own := [each for each in node.changes if each not in self._own.changes]:
-            _LOG.warning(f"only node 0's flags change the job, so not {own[0]} of {title(node)}")
         self._present[node.rank] = node
         self._changes.announce(_ALL)
 
@@ -162,6 +163,15 @@ class Head(nodes_pb2_grpc.NodeServiceServicer):
                     return
 
 
+def _clash(node: Node, own: Node) -> str:
+    """A node may leave flags out. With others, it was meant for another job."""
+    if node.version != own.version:
+        return f"Grouphead {node.version}, but node 0 has {own.version}"
+    if node.nodes != own.nodes or not 0 < node.rank < node.nodes:
+        return f"--nodes {node.nodes}, but node 0 has --nodes {own.nodes}"
+    return next((f"{w}, but node 0 does not" for w in node.words if w not in own.words), "")
+
+
 @contextmanager
 def open_head(
     own: Node,
@@ -178,7 +188,7 @@ def open_head(
         parts.append((head, agents))
         server = Server(coordinator, agents, head)
         if address is not None:
-            coordinator.tokens.create_for_this_process("nodes", Role.USER, token)
+            coordinator.tokens.create_for_this_process("nodes", Role.AGENT, token)
             server.listen(address, certificate.credentials() if certificate else None)
         return server
 

@@ -17,7 +17,7 @@ from grouphead_api.v1 import (
 from grouphead_service.addresses import Address
 from grouphead_service.auth.guard import Guard
 from grouphead_service.coordinator.coordinator import Coordinator
-from grouphead_service.errors import ServiceError
+from grouphead_service.errors import ListenError
 from grouphead_service.rpc.admin import AdminService
 from grouphead_service.rpc.agents import AgentService
 from grouphead_service.rpc.jobs import JobService
@@ -61,7 +61,7 @@ class Server:
         nodes: nodes_pb2_grpc.NodeServiceServicer | None = None,
     ) -> None:
         self._coordinator = coordinator
-        roles = _ROLES | {"grouphead_api.v1.NodeService": (Role.USER,)}
+        roles = _ROLES | {"grouphead_api.v1.NodeService": (Role.AGENT,)}
         self.guard = Guard(coordinator.tokens, coordinator.settings.calls_per_second, roles)
         self._server = server = grpc.aio.server(interceptors=[self.guard], options=_OPTIONS)
         jobs_pb2_grpc.add_JobServiceServicer_to_server(JobService(coordinator), server)
@@ -83,7 +83,7 @@ class Server:
                 return replace(address, port=self._server.add_insecure_port(str(address)))
             return replace(address, port=self._server.add_secure_port(str(address), tls))
         except RuntimeError:
-            raise ServiceError(
+            raise ListenError(
                 f"cannot listen on {address}; is the port in use, or the address not this host's?"
             ) from None
 

@@ -1,19 +1,29 @@
 """`grouphead run --nodes`: one job on several nodes, which here share loopback."""
 
 import json
+import os
 import re
 import signal
 import socket
+import tempfile
 from argparse import Namespace
-from contextlib import ExitStack
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 
 import numpy as np
 import pytest
 
 from grouphead import InputError
+from grouphead_api.connection import Endpoint
 from grouphead_api.v1.nodes_pb2 import Node
+from grouphead_service import Client
+from grouphead_service.addresses import Address, Certificate
 from grouphead_service.cli.nodes import read_group
+from grouphead_service.errors import DeniedError, UnreachableError
+from grouphead_service.nodes.head import open_head
+from grouphead_service.nodes.member import Member, work_folder
 from grouphead_service.nodes.placement import divide
+from grouphead_service.settings import CoordinatorSettings
 from tests import commands
 from tests.service.cluster import make_certificate, until
 from tests.service.namespaces import ADDRESSES
@@ -74,8 +84,8 @@ def test_a_repeated_command_outlasts_the_loss_of_either_node(nodes, held, unbrok
     assert "step 9, train" in (held.out / "logs/rank-1.log").read_text()
     assert list(nodes.elsewhere.iterdir()) == []
 
-    # Node 1 has exited for good, and a retry of node 0 must not wait for it.
-    retry = nodes.start(0, "--resume-if-present")
+    # Node 1 has exited for good, and a retry of node 0 must not fail for want of it.
+    retry = nodes.start(0, "--resume-if-present", "--node-timeout", "0.1")
     assert json.loads(retry.stdout.readline())["state"] == "succeeded"
     finished([retry, nodes.start(1)], 0, 0)
     assert (held.out / "weights.safetensors").read_bytes() == unbroken(2)
@@ -152,6 +162,58 @@ def test_each_node_s_gpu_joins_one_nccl_group(nodes, held, emulated_gpus):
     assert ours.read_bytes() == local.read_bytes()
 
 
+def test_node_0_turns_away_whoever_is_not_of_this_start_and_its_token_submits_nothing(nodes):
+    address, token = Address.parse(nodes.head), TOKEN["GROUPHEAD_TOKEN"]
+
+    def attend(**facts):
+        node = Node(**{"rank": 1, "nodes": 6, "version": "1"} | facts)
+        with closing(Member(Endpoint(nodes.head), token, node)) as member:
+            return member.attend(0.01, print).ending.message
+
+    own, ranks = Node(nodes=6, version="1"), iter([3, 4, 5])
+    with open_head(own, CoordinatorSettings(), address, None, token) as (embedded, head):
+        for facts, clash in [
+            ({"version": "2"}, "has Grouphead 2, but node 0 has 1"),
+            ({"nodes": 9}, "has --nodes 9, but node 0 has --nodes 6"),
+            ({"words": ["--set seed=1"]}, "has --set seed=1, but node 0 does not"),
+        ]:
+            with pytest.raises(InputError, match=clash):
+                attend(rank=next(ranks), **facts)
+            with pytest.raises(InputError, match=clash):
+                embedded.call(head.gather(60))
+        with pytest.raises(DeniedError), Client(nodes.head, token) as client:
+            list(client.jobs())
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(embedded.call, head.end(0, "finished", awaits_absent=True))
+            assert attend() == "finished"
+            # Its script has gone on to the next job, which this node 0 has not trained.
+            with pytest.raises(UnreachableError, match="next start"):
+                attend()
+            assert attend(rank=2) == "finished"
+
+
+@pytest.mark.parametrize("name", ["IP:127.0.0.1", "DNS:elsewhere"])
+def test_a_certificate_that_cannot_be_trusted_is_bad_input(nodes, tmp_path, name):
+    chain, key = make_certificate(tmp_path / "own", name)
+    issuer = chain if "DNS" in name else make_certificate(tmp_path / "other", name)[0]
+    place = Address.parse(nodes.head), Certificate(chain, key), "token"
+    member = Member(Endpoint(nodes.head, issuer), "token", Node(rank=1, nodes=2))
+    refusal = pytest.raises(InputError, match="node 0's certificate must have the name")
+    with open_head(Node(nodes=2), CoordinatorSettings(), *place), closing(member), refusal:
+        member.attend(60, print)
+
+
+def test_a_node_clears_away_only_the_folders_of_dead_ones(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    (dead := tmp_path / "grouphead-node-dead").mkdir()
+    (dead / "lock").touch()
+    with work_folder() as live:
+        for folder in dead, live:
+            os.utime(folder, (0, 0))
+        with work_folder() as new:
+            assert set(tmp_path.iterdir()) == {live, new}
+
+
 def group_of(flags=(None, None, None), **variables):
     arguments = Namespace(**dict(zip(("nodes", "node_rank", "head"), flags, strict=True)))
     group = read_group(arguments, {f"PET_{name}": value for name, value in variables.items()})
@@ -162,7 +224,7 @@ def test_flags_win_over_torchrun_s_variables():
     theirs = {"NNODES": "4:4", "NODE_RANK": " 3", "MASTER_ADDR": "fd00::1"}
     assert group_of(**theirs) == (4, 3, "[fd00::1]:29500")
     assert group_of((2, 0, "a:1"), **theirs, MASTER_PORT="7") == (2, 0, "a:1")
-    assert group_of((1, None, None)) == (1, 0, None)
+    assert group_of((1, None, None), **theirs) == (1, 0, None)
 
 
 @pytest.mark.parametrize(

@@ -177,8 +177,10 @@ def plan_run(
     is_new = path is None
     folder = OutputFolder((path or _RUNS / f"{slug}-{time.strftime('%Y%m%d-%H%M%S')}").absolute())
     try:
-        is_retry = resume_if_present and not is_new and bool(contents.results(folder.path))
-        resume = resume or is_retry
+        results = contents.results(folder.path) if resume_if_present and not is_new else []
+        # A try that saved nothing starts again, and its job may have been mended since.
+        is_retry = any(each != folder.metrics for each in results)
+        resume, overwrite = resume or is_retry, overwrite or results == [folder.metrics]
         plan = RunPlan(job, folder.path, 0, is_new=is_new, resumes=resume)
         if resume:
             job, plan.step, plan._changes_job = resumed(job, folder, is_retry)

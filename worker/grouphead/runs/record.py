@@ -1,5 +1,6 @@
 """What a run notes beside its results, so that they suffice: its data's traits, and its code."""
 
+import hashlib
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -20,7 +21,7 @@ from grouphead.formats.tensor_files import glance_at
 from grouphead.ir.shapes import describe
 from grouphead.runs.contents import is_run_file
 from grouphead.spec.data import Split
-from grouphead.spec.files import open_file
+from grouphead.spec.files import expand_path, open_file
 from grouphead.spec.job import JobSpec
 from grouphead.training.data_fit import net_source
 from grouphead.training.replica import Replica
@@ -90,7 +91,8 @@ class Record(CodeRecord):
     """It has `max_iter` too, since the folder's job is where its owner may have raised that.
 
     `leak` is why the weights may have been trained on what the `split` holds out, if they may.
-    `data_name` is the last part of the training data's path.
+    `data_name` is the last part of the training data's path. `start` has the digests of the
+    starting weights.
     """
 
     sources: tuple[SourceRecord, ...]
@@ -98,6 +100,7 @@ class Record(CodeRecord):
     split: SplitRecord | None = None
     leak: str = ""
     data_name: str = ""
+    start: tuple[str, ...] | None = None
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
@@ -120,6 +123,14 @@ class Record(CodeRecord):
     def classes(self, blob: str) -> tuple[str, ...]:
         """Those of the data that feeds `blob`. The training data's come first, and so count."""
         return next((s.classes for s in self.sources if s.classes and blob in s.shapes), ())
+
+
+def weight_digests(job: JobSpec) -> tuple[str, ...]:
+    def digest(path: str) -> str:
+        with expand_path(path).open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()
+
+    return tuple(map(digest, job.weight_files))
 
 
 def with_split_kept(job: JobSpec, record: Record | None) -> JobSpec:
@@ -216,14 +227,18 @@ class Recorder:
             split=SplitRecord.of(replica.job, test),
             leak="" if self._step else review_weights(replica.job, train, test),
             data_name=_data_name(replica.job),
+            start=None if self._step else weight_digests(replica.job),
         )
         self._is_settled = 0 < self._step == replica.job.solver.max_iter
         self._code = KeptCode.gather(replica.job)
         self._earlier_code: KeptCode | None = None
         self.has_other_test_data = False
+        if self._is_settled:
+            self._note_unused_changes()
         if not self._step or self._is_settled:
             return
         if earlier := _if_readable(lambda: Record.read(folder)):
+            self._record = self._record.model_copy(update={"start": earlier.start})
             self._record.trained_by.update(earlier.trained_by)
             self._compare_data(earlier)
             self._compare_split(earlier)
@@ -259,6 +274,22 @@ class Recorder:
             self._code = code
             keep_code(self._folder, code)
             self._compare_code()
+
+    def _note_unused_changes(self) -> None:
+        """Whoever repeats a finished command must not take its weights for those of new input."""
+        changed = []
+        with suppress(InputError):
+            if earlier := Record.read(self._folder):
+                trained = (each for each in self._record.sources if each.net == "train")
+                pairs = ((each, earlier.find(each.net, each.layer)) for each in trained)
+                changed += [now.title for now, was in pairs if was and now.change_since(was)]
+            if kept := find_kept_code(self._folder, self._earlier_digest):
+                changed += filter(None, [self._code.changed_since(kept)])
+        if changed:
+            _log.warning(
+                f"{' and '.join(changed)} changed after the run finished, and no step is left, so "
+                "the weights stay as they were, and are only tested again"
+            )
 
     def _compare_code(self) -> None:
         if self._earlier_code and (changed := self._code.changed_since(self._earlier_code)):

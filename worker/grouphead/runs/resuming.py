@@ -3,11 +3,13 @@
 import logging
 import math
 import shlex
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from pydantic import ValidationError
 
+from grouphead.data.sources.opening import runs_user_code
 from grouphead.errors import InputError
 from grouphead.formats.job_files import dump_job
 from grouphead.formats.kept_code import RECORD
@@ -16,7 +18,7 @@ from grouphead.formats.yaml_layers import layer_document, read_layers
 from grouphead.runs import contents
 from grouphead.runs.checkpoint import Checkpoint
 from grouphead.runs.folder import OutputFolder
-from grouphead.runs.record import Record, with_split_kept
+from grouphead.runs.record import Record, weight_digests, with_split_kept
 from grouphead.spec.base import Origin
 from grouphead.spec.documents import Document
 from grouphead.spec.files import read_text
@@ -27,7 +29,7 @@ from grouphead.spec.schedule import describe_rate_jump
 from grouphead.spec.solver import SolverSpec
 from grouphead.spec.yaml_text import parse_yaml
 from grouphead.training.control.checks import check_reach
-from grouphead.training.preparation import with_epochs_counted
+from grouphead.training.preparation import prepare, with_epochs_counted
 
 _LOG = logging.getLogger("grouphead")
 
@@ -43,7 +45,7 @@ _UPDATE_FIELDS = (
 """Those of the solver that decide an update. A `--set` of one is easily forgotten on a resume."""
 
 _MOST_NAMED = 3
-_PATH_KEYS = ("path", "masks", "data", "label", "root_folder", "mean_file", "source", "weights")
+_PATH_KEYS = ("path", "masks", "data", "label", "root_folder", "mean_file", "source")
 
 
 def resumed(job: JobSpec, folder: OutputFolder, is_retry: bool) -> tuple[JobSpec, int, bool]:
@@ -74,8 +76,7 @@ def resumed(job: JobSpec, folder: OutputFolder, is_retry: bool) -> tuple[JobSpec
         if folder.weights.exists():
             raise _would_lose_weights(folder, "no checkpoint, so a resume would start from nothing")
         return job, 0, False
-    with suppress(InputError):  # Rank 0 tells of a damaged record.
-        job = with_split_kept(job, Record.read(folder.path))
+    job = with_split_kept(job, _sound_record(folder))
     job = with_epochs_counted(job)
     if isinstance(batch_size, int) and 0 < batch_size != job.batch_size:
         _note_recounted_epochs(job, checkpoint.step, batch_size)
@@ -107,7 +108,7 @@ def resumed(job: JobSpec, folder: OutputFolder, is_retry: bool) -> tuple[JobSpec
     moved = (key for key in _UPDATE_FIELDS if getattr(before, key) != getattr(job.solver, key))
     changed += [f"solver.{key}" for key in moved]
     if is_retry:
-        _require_same_job(folder, changed, current, stored)
+        _require_same_job(job, folder, changed, current, stored)
     if changed:
         change = f"the job has changed in {', '.join(changed)}"
         if checkpoint.step < last_step:
@@ -120,26 +121,50 @@ def resumed(job: JobSpec, folder: OutputFolder, is_retry: bool) -> tuple[JobSpec
 
 
 def _require_same_job(
-    folder: OutputFolder, changed: list[str], current: dict[str, object], stored: dict[str, object]
+    job: JobSpec,
+    folder: OutputFolder,
+    changed: list[str],
+    current: dict[str, object],
+    stored: dict[str, object],
 ) -> None:
-    """Starting weights may have been cleared away since, which makes no other job of it."""
-    keys = ["name", "precision"] + ["weights"] * bool(current.get("weights"))
-    others = [k for k in keys if _unplaced(current.get(k), k) != _unplaced(stored.get(k), k)]
-    if changed := others + changed:
+    others = [key for key in ("name", "precision") if current.get(key) != stored.get(key)]
+    if changed := others + changed or list(_changed_files(job, folder)):
         raise InputError(
             f'"{folder.path}" holds the run of a job that differs in {", ".join(changed)}; choose '
             "another --out, or go on from that run all the same with --resume"
         )
 
 
+def _changed_files(job: JobSpec, folder: OutputFolder) -> Iterator[str]:
+    """By what they hold, since each try may have its own copy of them."""
+    if (record := _sound_record(folder)) is None:
+        return
+    # Starting weights may have been cleared away since, which makes no other job of it.
+    if job.weights and record.start is not None and record.start != weight_digests(job):
+        yield "weights"
+    for phase, spec in (Phase.TRAIN, job.data.train), (Phase.TEST, job.data.test_source):
+        if spec and not runs_user_code(spec) and (was := record.find(str(phase), None)):
+            data = prepare(job, phase).data
+            source = data and data.shards.source
+            if source and (len(source), source.digest()) != (was.samples, was.digest):
+                yield f"the samples of {was.title}"
+
+
+def _sound_record(folder: OutputFolder) -> Record | None:
+    with suppress(InputError):  # Rank 0 tells of a damaged one.
+        return Record.read(folder.path)
+    return None
+
+
 def has_steps_left(job: JobSpec, folder: OutputFolder, step: int) -> bool:
-    if step == 0:
+    before = _earlier_solver(_stored_job(folder) or {}, folder, job.solver) if step else None
+    if before is None:
         return True
-    if step >= job.solver.max_iter:
-        return not job.solver.is_length_known
-    solver = (_stored_job(folder) or {}).get("solver")
-    is_as_patient = isinstance(solver, dict) and solver.get("patience") == job.solver.patience
-    return not (is_as_patient and finished_early_at(folder.weights) == step)
+    # Only the workers can count the epochs of a user's source, and the run has their count.
+    is_counted = not job.solver.is_length_known and before.epochs == job.solver.epochs
+    if 0 < (before if is_counted else job.solver).max_iter <= step:
+        return False
+    return before.patience != job.solver.patience or finished_early_at(folder.weights) != step
 
 
 def _note_recounted_epochs(job: JobSpec, step: int, earlier_batch: int) -> None:
@@ -180,9 +205,8 @@ def _earlier_solver(
             solver = solver.with_epoch_of(now.steps_per_epoch)
     except (ValidationError, OverflowError):
         return None
-    with suppress(InputError):  # Rank 0 tells of a damaged record.
-        if (record := Record.read(folder.path)) and record.max_iter:
-            return solver.model_copy(update={"max_iter": record.max_iter})
+    if (record := _sound_record(folder)) and record.max_iter:
+        return solver.model_copy(update={"max_iter": record.max_iter})
     return solver
 
 

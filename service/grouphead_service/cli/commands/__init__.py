@@ -6,7 +6,7 @@ imports what is slow, so that `--help` is quick.
 
 SUMMARIES = {
     "init": "write a starter job, with a Python layer and data",
-    "run": "train a job on this machine",
+    "run": "train a job on this machine, or as one of several nodes",
     "worker": "be one rank of a job under srun, mpiexec or torchrun",
     "kubernetes": "print the manifests that run a job on Kubernetes",
     "check": "validate and describe a job, and audit its layers",

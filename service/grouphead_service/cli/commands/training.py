@@ -46,7 +46,7 @@ def add_run_arguments(parser: ArgumentParser) -> None:
     _add_checkpoint_arguments(parser)
     for name, purpose in _RUN_TIMEOUTS.items():
         seconds = getattr(Deadlines(), name)
-        shown = "no limit" if math.isinf(seconds) else f"{seconds:g}"
+        shown = "no limit, or 3600 on several nodes" if math.isinf(seconds) else f"{seconds:g}"
         add(
             f"--{name}-timeout",
             type=options.seconds,
@@ -75,6 +75,13 @@ def _add_node_arguments(parser: ArgumentParser) -> None:
         default=600,
         metavar="S",
         help="seconds that nodes wait for each other (default: %(default)g)",
+    )
+    add(
+        "--include",
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="also send this file or folder to the other nodes",
     )
     options.add_credential_arguments(group, "the nodes' token")
     add("--tls-cert", type=Path, metavar="FILE", help="node 0's certificate and its chain, as PEM")
