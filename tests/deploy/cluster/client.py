@@ -70,6 +70,8 @@ class Cluster:
             namespace.until(lambda: namespace.list("serviceaccounts"), "the service account")
             yield namespace
         finally:
+            # In a namespace that is ending, an unfinished indexed Job keeps its pods' finalizers.
+            namespace.kubectl("delete", "jobs", "--all", check=False)
             self.kubectl("delete", "namespace", namespace.name, "--wait=false")
             # The next test needs the cores and GPUs sooner than the pods' grace periods allow.
             namespace.kubectl("delete", "pods", "--all", "--now", "--timeout=60s", check=False)
