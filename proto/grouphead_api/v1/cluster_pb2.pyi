@@ -754,19 +754,23 @@ class JoinRequest(_message.Message):
 
     PARAMETER_HASH_FIELD_NUMBER: _builtins.int
     NCCL_ID_FIELD_NUMBER: _builtins.int
+    PROTOCOL_FIELD_NUMBER: _builtins.int
     parameter_hash: _builtins.str
     """Of the names and shapes in the parameter table."""
     nccl_id: _builtins.bytes
     """From rank 0 of a job on several GPUs."""
+    protocol: _builtins.int
+    """It goes up whenever workers change the collectives that they make, and so cannot mix with older."""
     def __init__(
         self,
         *,
         parameter_hash: _builtins.str = ...,
         nccl_id: _builtins.bytes = ...,
+        protocol: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["nccl_id", b"nccl_id", "parameter_hash", b"parameter_hash"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["nccl_id", b"nccl_id", "parameter_hash", b"parameter_hash", "protocol", b"protocol"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

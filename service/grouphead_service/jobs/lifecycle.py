@@ -58,7 +58,10 @@ def started(job: Job, rank: int, pid: int) -> Job:
 
 
 def built(job: Job, rank: int, parameter_hash: str, nccl_id: str = "") -> Job:
-    """Nobody joins until all agree: collectives on buffers of unequal size hang or corrupt."""
+    """Nobody joins until all agree: collectives on buffers of unequal size hang or corrupt.
+
+    A slash and the worker's protocol may follow its hash.
+    """
     if job.phase is not AttemptPhase.STARTING:
         return job
     job = _with_worker(job, rank, stage=WorkerStage.BUILT, parameter_hash=parameter_hash)
@@ -66,7 +69,12 @@ def built(job: Job, rank: int, parameter_hash: str, nccl_id: str = "") -> Job:
         job = _with_attempt(job, nccl_id=nccl_id)
     if any(worker.stage is WorkerStage.STARTING for worker in job.workers):
         return job
-    for worker in job.workers:
+    protocols = [str(worker.parameter_hash).partition("/")[2] for worker in job.workers]
+    for worker, protocol in zip(job.workers, protocols, strict=True):
+        if protocol != protocols[0]:
+            hosts = f'"{worker.slot.host}" and "{job.workers[0].slot.host}"'
+            message = f"{hosts} have different versions of Grouphead; upgrade the older, and resume"
+            return failed(job, worker.rank, Failure(FailureKind.ERROR, message))
         if worker.parameter_hash != job.workers[0].parameter_hash:
             message = (
                 "its parameters differ from rank 0's in name or shape; "

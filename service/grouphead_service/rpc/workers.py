@@ -40,9 +40,8 @@ class WorkerService(cluster_pb2_grpc.WorkerServiceServicer):
         )
 
     async def Join(self, request: cluster.JoinRequest, context: object) -> cluster.JoinResponse:
-        nccl_id = await self._attempts.join(
-            *_calling_worker(), request.parameter_hash, request.nccl_id
-        )
+        built = request.parameter_hash + (f"/{request.protocol}" if request.protocol else "")
+        nccl_id = await self._attempts.join(*_calling_worker(), built, request.nccl_id)
         return cluster.JoinResponse(nccl_id=nccl_id)
 
     async def ReportProgress(

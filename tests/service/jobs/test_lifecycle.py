@@ -245,3 +245,8 @@ def test_the_time_for_which_the_whole_cluster_was_down_is_not_charged():
     job = at(40, job, lifecycle.checkpointed, CheckpointRecord(5, 1, File("path", 1, "digest")), 3)
     job = at(99_999, job, lifecycle.host_lost, "a", True)
     assert (job.state, job.run_seconds) == ("queued", 30)
+
+
+def test_a_released_worker_does_not_join_one_that_makes_other_collectives():
+    mixed = lifecycle.built(lifecycle.built(STARTING, 1, "hash"), 0, "hash/1")
+    assert mixed.failure.message.startswith('"b" and "a" have different versions of Grouphead')

@@ -32,9 +32,9 @@ from grouphead.training.hooks import Hook, StopTraining
 from grouphead.training.loop import Evaluator, Loop, StopOnRequest
 from grouphead.training.memory_use import require_room
 from grouphead.training.preparation import require_fed_inputs
-from grouphead.training.replica import Replica, check_starts_alike
+from grouphead.training.replica import Replica
 from grouphead.training.results import StepResult
-from grouphead.training.same_code import check_same_code
+from grouphead.training.same_start import check_same_start
 from grouphead.training.step import Stepper
 from grouphead.training.stopwatch import Stopwatch
 from grouphead.training.totals.matrix import Matrix
@@ -124,8 +124,7 @@ class Trainer(Hook):
         """
         replica, self._should_stop = self._replica, should_stop
         with self.backend.activate():
-            check_starts_alike(replica, communicator)
-            check_same_code(replica.job, communicator, self.backend)
+            check_same_start(replica, communicator)
             metrics = self._metrics = MetricsWriter(replica, self._folder, self._writes)
             validators = [self._validator(communicator)] if self.solver.watching else []
             is_evaluated = metrics.has_test_row and all(each.has_counted for each in validators)

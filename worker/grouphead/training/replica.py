@@ -10,7 +10,7 @@ import numpy as np
 from grouphead.backends.base import Array, Backend, HostArray, Numerics
 from grouphead.comm.base import Communicator, all_gather, any_rank
 from grouphead.compiler.segments import Keep
-from grouphead.errors import InputError, TrainingError
+from grouphead.errors import TrainingError
 from grouphead.ir.expressions import Function, equal
 from grouphead.ir.ops import Reduce
 from grouphead.ir.tensors import Tensor
@@ -136,35 +136,6 @@ class Replica:
             if borrow and not (self.backend.device.is_gpu or self.net.parameters.moved()):
                 return lambda: np.asarray(buffer)
             return self.backend.download_later(buffer)
-
-
-def check_starts_alike(replica: Replica, communicator: Communicator) -> None:
-    """Each host reads its own disk, which may hold another checkpoint or stale data."""
-    if communicator.size == 1:
-        return
-    parts = (part for net in replica.nets.values() for part in net.sources)
-    sources = [part.data.shards.source for part in parts]
-    # A user's source may draw its first sample at random.
-    digests = ("" if each.runs_user_code else each.digest() for each in sources)
-    facts = [(len(each), zlib.crc32(d.encode())) for each, d in zip(sources, digests, strict=True)]
-    own = np.array([(replica.step, 0), *facts], np.int64).tobytes()
-    gathered = all_gather(own, communicator, replica.backend)
-    first, *others = (np.frombuffer(each, np.int64).reshape(-1, 2).tolist() for each in gathered)
-    for rank, theirs in enumerate(others, 1):
-        if theirs[0] != first[0]:
-            raise TrainingError(
-                f"rank {rank} would go on from step {theirs[0][0]}, but rank 0 from {first[0][0]}; "
-                "its log says why it did not take the same checkpoint"
-            )
-        for source, ours, found in zip(sources, first[1:], theirs[1:], strict=True):
-            if found != ours:
-                counts = f"has {found[0]:,} samples for rank {rank}, but {ours[0]:,} for rank 0"
-                values = f"differs between rank 0 and rank {rank}"
-                raise InputError(
-                    f"the data {values if found[0] == ours[0] else counts}; give every host the "
-                    "whole of the same data set, and each worker will take its own part",
-                    source.where.locate(),
-                )
 
 
 def check_replicas(replica: Replica, communicator: Communicator) -> None:

@@ -39,6 +39,9 @@ _LOG = logging.getLogger("grouphead")
 
 _Response = TypeVar("_Response")
 
+_PROTOCOL = 1
+"""Raise it with any change to the collectives that a job makes."""
+
 _REPORT_SECONDS = 5.0
 _FIRST_PAUSE_SECONDS = 0.2
 _MAX_UNSENT_NOTICES = 100
@@ -119,7 +122,9 @@ class WorkerClient:
 
     def join(self, parameter_hash: str, nccl_id: bytes) -> bytes:
         """Waits until every rank has built the same net, and returns rank 0's NCCL id."""
-        request = cluster_pb2.JoinRequest(parameter_hash=parameter_hash, nccl_id=nccl_id)
+        request = cluster_pb2.JoinRequest(
+            parameter_hash=parameter_hash, nccl_id=nccl_id, protocol=_PROTOCOL
+        )
         return _persist(lambda: self._service.Join(request, CALL_SECONDS, self._metadata)).nccl_id
 
     def report(

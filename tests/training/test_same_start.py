@@ -8,7 +8,7 @@ import numpy as np
 from grouphead import InputError, load_job
 from grouphead.backends.selection import open_backend
 from grouphead.formats.kept_code import KeptCode
-from grouphead.training.same_code import check_same_code
+from grouphead.training.same_start import check_same_code
 from tests.training.test_passes import ThreadRank
 
 _JOB = """\
