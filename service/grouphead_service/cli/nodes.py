@@ -1,5 +1,6 @@
 """`grouphead run --nodes`: its flags, and what node 0 and the others do and say."""
 
+import logging
 import math
 import os
 from argparse import Namespace
@@ -267,6 +268,8 @@ def _ending(
 
 
 def _follow(arguments: Namespace, head: Address, own: Node, host: AgentSettings) -> ExitCode:
+    # The agent would complain of losing node 0, even at the job's end. This node says what counts.
+    logging.getLogger("grouphead_service").addHandler(logging.NullHandler())
     endpoint, token = _endpoint(arguments, head), _shared_token(arguments, head)
     output.say(f"This is node {own.rank} of {own.nodes}. Waiting for node 0, at {head}.")
     with closing(Member(endpoint, token, own)) as member:
