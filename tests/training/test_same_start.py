@@ -30,12 +30,14 @@ def job_on(host, helper=b"K = 1\n", mean=0.0):
     return load_job(host / "job.yaml")
 
 
-def errors(jobs):
+def errors(jobs, may_differ=False):
     offers, barrier = [None] * len(jobs), threading.Barrier(len(jobs), timeout=60)
     backend = open_backend("reference")
     with ThreadPoolExecutor(len(jobs)) as threads:
         checks = [
-            threads.submit(check_same_code, job, ThreadRank(rank, offers, barrier), backend)
+            threads.submit(
+                check_same_code, job, ThreadRank(rank, offers, barrier), backend, may_differ
+            )
             for rank, job in enumerate(jobs)
         ]
     return [check.exception() for check in checks]
@@ -47,6 +49,12 @@ def test_every_rank_names_a_stale_module_but_not_one_with_other_line_ends(tmp_pa
     for error in errors([*alike, job_on(tmp_path / "c", b"K = 3\n")]):
         assert isinstance(error, InputError)
         assert '"helper.py" differs between rank 0 and rank 2' in str(error)
+
+
+def test_on_a_cluster_a_host_s_own_module_gets_a_notice(tmp_path, caplog):
+    jobs = [job_on(tmp_path / "a"), job_on(tmp_path / "b", b"K = 3\n")]
+    assert errors(jobs, may_differ=True) == [None, None]
+    assert '"helper.py" differs between rank 0 and rank 1' in caplog.text
 
 
 def test_a_mean_file_counts_too(tmp_path):

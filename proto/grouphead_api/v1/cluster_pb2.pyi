@@ -711,6 +711,7 @@ class GetAssignmentResponse(_message.Message):
     DEVICE_FIELD_NUMBER: _builtins.int
     CHECKPOINT_SECONDS_FIELD_NUMBER: _builtins.int
     SECONDS_LEFT_FIELD_NUMBER: _builtins.int
+    IS_LOCAL_FIELD_NUMBER: _builtins.int
     spec: _builtins.str
     """The resolved job, as `JobSpec.to_wire` writes it."""
     working_folder: _builtins.str
@@ -722,6 +723,8 @@ class GetAssignmentResponse(_message.Message):
     """Checkpoint this often, besides at the job's own steps."""
     seconds_left: _builtins.float
     """Until the job's time limit, at which the worker stops even if the coordinator is away."""
+    is_local: _builtins.bool
+    """The job is one of `grouphead run`."""
     def __init__(
         self,
         *,
@@ -732,10 +735,11 @@ class GetAssignmentResponse(_message.Message):
         device: _builtins.str = ...,
         checkpoint_seconds: _builtins.float | None = ...,
         seconds_left: _builtins.float | None = ...,
+        is_local: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_checkpoint_seconds", b"_checkpoint_seconds", "_seconds_left", b"_seconds_left", "checkpoint_seconds", b"checkpoint_seconds", "seconds_left", b"seconds_left"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_checkpoint_seconds", b"_checkpoint_seconds", "_seconds_left", b"_seconds_left", "checkpoint_seconds", b"checkpoint_seconds", "device", b"device", "rank", b"rank", "seconds_left", b"seconds_left", "size", b"size", "spec", b"spec", "working_folder", b"working_folder"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_checkpoint_seconds", b"_checkpoint_seconds", "_seconds_left", b"_seconds_left", "checkpoint_seconds", b"checkpoint_seconds", "device", b"device", "is_local", b"is_local", "rank", b"rank", "seconds_left", b"seconds_left", "size", b"size", "spec", b"spec", "working_folder", b"working_folder"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__checkpoint_seconds: _TypeAlias = _typing.Literal["checkpoint_seconds"]  # noqa: Y015
     _WhichOneofArgType__checkpoint_seconds: _TypeAlias = _typing.Literal["_checkpoint_seconds", b"_checkpoint_seconds"]  # noqa: Y015

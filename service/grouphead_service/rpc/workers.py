@@ -37,6 +37,7 @@ class WorkerService(cluster_pb2_grpc.WorkerServiceServicer):
             device="cuda:0" if job.workers[rank].slot.kind == "cuda" else "cpu",
             checkpoint_seconds=self._coordinator.settings.checkpoint_seconds,
             seconds_left=lifecycle.seconds_left(job, time.time()),
+            is_local=job.local_folder is not None,
         )
 
     async def Join(self, request: cluster.JoinRequest, context: object) -> cluster.JoinResponse:

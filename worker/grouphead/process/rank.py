@@ -69,6 +69,7 @@ class Rank:
             size=own.size,
             checkpoint_seconds=own.checkpoint_seconds,
             checkpoints_kept=own.checkpoints_kept,
+            modules_may_differ=own.modules_may_differ,
         )
         with trainer.backend.activate():
             built = trainer.parameter_hash, trainer.step

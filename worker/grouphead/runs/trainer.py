@@ -58,7 +58,9 @@ class Trainer(Hook):
         size: int,
         checkpoint_seconds: float = math.inf,
         checkpoints_kept: int = 1,
+        modules_may_differ: bool = False,
     ) -> None:
+        self._modules_may_differ = modules_may_differ
         self._folder, self._writes = OutputFolder(folder), rank == 0
         self._pending = PendingStart(folder)
         self._replaces = self._pending.replaces
@@ -124,7 +126,7 @@ class Trainer(Hook):
         """
         replica, self._should_stop = self._replica, should_stop
         with self.backend.activate():
-            check_same_start(replica, communicator)
+            check_same_start(replica, communicator, self._modules_may_differ)
             metrics = self._metrics = MetricsWriter(replica, self._folder, self._writes)
             validators = [self._validator(communicator)] if self.solver.watching else []
             is_evaluated = metrics.has_test_row and all(each.has_counted for each in validators)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import zlib
 
 import numpy as np
@@ -16,10 +17,13 @@ from grouphead.training.replica import Replica
 _LENGTH_BYTES = 8
 
 
-def check_same_start(replica: Replica, communicator: Communicator) -> None:
+def check_same_start(
+    replica: Replica, communicator: Communicator, modules_may_differ: bool
+) -> None:
+    """If `modules_may_differ`, as one of a host's own settings would, they get only a notice."""
     if communicator.size > 1:
         _check_step_and_data(replica, communicator)
-        check_same_code(replica.job, communicator, replica.backend)
+        check_same_code(replica.job, communicator, replica.backend, modules_may_differ)
 
 
 def _check_step_and_data(replica: Replica, communicator: Communicator) -> None:
@@ -48,7 +52,9 @@ def _check_step_and_data(replica: Replica, communicator: Communicator) -> None:
                 )
 
 
-def check_same_code(job: JobSpec, communicator: Communicator, backend: Backend) -> None:
+def check_same_code(
+    job: JobSpec, communicator: Communicator, backend: Backend, modules_may_differ: bool
+) -> None:
     """Of the files that a run keeps. Ranks may have imported different ones, which is no fault."""
     own = json.dumps(KeptCode.gather(job).digests(), sort_keys=True).encode()
     summary = len(own).to_bytes(_LENGTH_BYTES) + hashlib.sha256(own).digest()
@@ -57,11 +63,17 @@ def check_same_code(job: JobSpec, communicator: Communicator, backend: Backend) 
         return
     longest = max(int.from_bytes(each[:_LENGTH_BYTES]) for each in summaries)
     first, *others = map(json.loads, all_gather(own.ljust(longest), communicator, backend))
-    for rank, theirs in enumerate(others, 1):
-        for name, digest in first.items():
-            if theirs.get(name, digest) != digest:
-                shown = name.partition(":")[2]
-                raise InputError(
-                    f'"{shown}" differs between rank 0 and rank {rank}, so they would not train '
-                    "the same model; give every host the same version of it"
-                )
+    for name, digest in first.items():
+        ranks = (
+            rank for rank, theirs in enumerate(others, 1) if theirs.get(name, digest) != digest
+        )
+        if (rank := next(ranks, None)) is None:
+            continue
+        shown = name.partition(":")[2]
+        message = (
+            f'"{shown}" differs between rank 0 and rank {rank}, so they may not train the same '
+            "model; give every host the same version of it"
+        )
+        if not (modules_may_differ and shown.endswith(".py")):
+            raise InputError(message)
+        logging.getLogger("grouphead").warning(message)

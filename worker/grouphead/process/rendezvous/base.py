@@ -20,7 +20,10 @@ PEER_GRACE_SECONDS = 2.0
 
 @dataclass(frozen=True)
 class Assignment:
-    """`device` is named as this process sees it, with the other GPUs masked."""
+    """`device` is named as this process sees it, with the other GPUs masked.
+
+    On a cluster and under Slurm, where that always could be, `modules_may_differ` between hosts.
+    """
 
     job: "JobSpec"
     folder: Path
@@ -29,6 +32,7 @@ class Assignment:
     size: int
     checkpoint_seconds: float
     checkpoints_kept: int
+    modules_may_differ: bool
 
 
 class SharedFailure(Exception):  # noqa: N818

@@ -72,7 +72,7 @@ class CoordinatorRendezvous:
         # On a cluster there is no count, since the agent prunes what it has sent.
         kept = int(os.environ.pop(WORKER_KEPT_VARIABLE, sys.maxsize))
         timing = given.checkpoint_seconds or math.inf, kept
-        return Assignment(job, folders.output.path, device, rank, size, *timing)
+        return Assignment(job, folders.output.path, device, rank, size, *timing, not given.is_local)
 
     def agree(self, parameter_hash: str, step: int, new_id: Callable[[], bytes]) -> bytes:
         """The steps need no check, since the coordinator gave every rank one checkpoint."""

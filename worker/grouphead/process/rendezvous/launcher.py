@@ -56,6 +56,8 @@ _RELAY_SECONDS = 0.5
 
 
 class LauncherRendezvous:
+    _modules_may_differ = True
+
     def __init__(
         self,
         place: RankPlacement,
@@ -141,7 +143,7 @@ class LauncherRendezvous:
         self._timer.expect(seconds, f"{late}; raise --start-timeout if that is too little")
         timing = self._options.checkpoint_seconds, self._options.checkpoints_kept
         device = "cuda:0" if self._device.uuid else "cpu"
-        return Assignment(job, folder, device, rank, size, *timing)
+        return Assignment(job, folder, device, rank, size, *timing, self._modules_may_differ)
 
     def agree(self, parameter_hash: str, step: int, new_id: Callable[[], bytes]) -> bytes:
         # The grace lets a rank that is late say so itself.

@@ -103,6 +103,7 @@ class HubGroup(MpiGroup):
 
 class TorchrunRendezvous(LauncherRendezvous):
     _group: HubGroup
+    _modules_may_differ = False
 
     def __init__(
         self, group: HubGroup, options: RankOptions, console: RankConsole, stop: threading.Event
