@@ -47,6 +47,8 @@ FROM base AS cuda
 COPY --from=requirements /source/cuda.txt /usr/local/share/grouphead/requirements.txt
 RUN cd /usr/local/share/grouphead && sh install-dependencies requirements.txt
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# Google's device plugin mounts the driver there, and does not tell the loader.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64${LD_LIBRARY_PATH:+:}${LD_LIBRARY_PATH}
 COPY --chmod=755 deploy/bin/ /usr/local/bin/
 COPY --from=wheel /wheel/ /usr/local/share/grouphead/
 ARG PACKAGES=""

@@ -209,6 +209,25 @@ def test_deleted_pods_checkpoint_and_go_on(lab):
     assert f"from step {saved}:" in lab.logs()
 
 
+def test_a_queue_s_preemption_checkpoints_and_uses_no_restart(lab):
+    def suspend(value):
+        patch = json.dumps({"spec": {"suspend": value}})
+        lab.namespace.kubectl("patch", f"job/{lab.name}", "--patch", patch)
+
+    (lab.data / "slow").touch()
+    lab.start("--queue", "lab", "--restarts", 0)
+    # As Kueue would. All the pods then get SIGTERM at once.
+    suspend(False)
+    seen = lab.until(lab.step, "progress")
+    suspend(True)
+    lab.until(lambda: not lab.pods(), "the pods' end")
+    assert seen <= (saved := max(lab.checkpoints())) < STEPS
+    (lab.data / "slow").unlink()
+    suspend(False)
+    lab.assert_matches_local_run()
+    assert f"from step {saved}:" in lab.logs()
+
+
 def test_an_eviction_checkpoints_and_restarts_have_a_limit(lab):
     (lab.data / "slow").touch()
     lab.start("--restarts", 0)

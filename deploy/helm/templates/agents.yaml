@@ -11,12 +11,17 @@
 {{- if contains `"nvidia.com/gpu"` (toJson $resources) }}
 {{- fail "agents.resources: give the number of GPUs as `gpus`, and not as nvidia.com/gpu" }}
 {{- end }}
+{{- if hasKey $own.env "NVIDIA_VISIBLE_DEVICES" }}
+{{- fail "agents.env: NVIDIA_VISIBLE_DEVICES would override the device plugin's choice; give `gpus` instead" }}
+{{- end }}
 {{- $env := dict "HOME" "/var/lib/grouphead/cache" }}
 {{- if $own.gpus }}
 {{- $resources = mergeOverwrite $resources (dict "limits" (dict "nvidia.com/gpu" $own.gpus)) }}
 {{- else }}
 {{- /* With no limit on its CPU time, a pod would take the node's cores for its own. */}}
 {{- $env = set $env "OMP_NUM_THREADS" "1" }}
+{{- /* NVIDIA's base images say "all", which would show its jobs the GPUs of other pods. */}}
+{{- $env = set $env "NVIDIA_VISIBLE_DEVICES" "void" }}
 {{- end }}
 ---
 apiVersion: apps/v1

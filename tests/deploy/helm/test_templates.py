@@ -52,6 +52,7 @@ def test_it_lints():
         ("agents: {resources: {limit: {cpu: 4}}}", "'limit' not allowed"),
         ("agents: {resources: {limits: {cpus: 4}}}", "cpus"),
         ("agents: {resources: {limits: {nvidia.com/gpu: 4}}}", "as `gpus`"),
+        ("agents: {env: {NVIDIA_VISIBLE_DEVICES: all}}", "the device plugin's choice"),
         ("agents: {podSecurityContext: {runAsuser: 5}}", "runAsuser"),
         ("agents: {data: [{path: data, volume: {nfs: {}}}]}", "/agents/data/0/path"),
         ("agents: {data: [{path: /data, volume: {claimName: {}}}]}", "claimName"),
@@ -88,6 +89,8 @@ def test_a_group_changes_only_its_own_agents():
         {"rdma/ib": 1, "nvidia.com/gpu": 2},
     ]
     assert [sorted(each["nodeSelector"]) for each in pods] == [["lab", "size"], ["lab"], ["lab"]]
+    hidden = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}
+    assert [hidden in each["containers"][0]["env"] for each in pods] == [False, True, False]
 
 
 @pytest.mark.deploy

@@ -41,6 +41,7 @@ from grouphead.spec.validation import validate
 from grouphead.spec.yaml_text import format_yaml
 from grouphead.training.preparation import check_without_data, net_roles, preflight
 from grouphead.user_code.files import UserCode, job_code
+from grouphead.user_code.mentions import Mentions, find_mentions
 
 _LOG = logging.getLogger("grouphead")
 
@@ -72,6 +73,7 @@ class PortableJob:
     """Of a `pretrained` net, `spec` has only the added layers, and `changes` are still to be made.
 
     `modules` has the files of the job's code, by the folder in which imports find them.
+    `mentions` are what else that code seems to read.
     """
 
     spec: JobSpec
@@ -79,6 +81,7 @@ class PortableJob:
     changes: tuple[str, ...]
     paths: tuple[NamedPath, ...]
     modules: dict[Path, list[Path]]
+    mentions: Mentions
 
     @classmethod
     def load(
@@ -103,7 +106,13 @@ class PortableJob:
         else:
             net, late = job_files.read_changed_net(document.at("net"), late, search), []
         job = paths.in_job(job.model_copy(update={"net": net}))
+        has_own_batch = bool(job.batch_size)
         job = (with_caffe_batch(job, iter_size) if iter_size else job).with_batch_settled()
+        if default and workers > 1 and not has_own_batch:
+            _LOG.warning(
+                f"as in Caffe, each of the {workers} workers adds a batch of its own, so batch_size "
+                f"is {job.batch_size}; {OVERRIDE_FLAG} batch_size=N fixes it for any number"
+            )
         absent = {each.path for each in paths.found if each.kind != "written" and not each.is_here}
         absent -= set(_packages(job))
         if not pretrained:
@@ -113,7 +122,8 @@ class PortableJob:
         else:
             preflight(job_files.load_job_to_train(path, [*changes, *default], may_resume=False))
         texts = (text for text, each in zip(changes, overrides, strict=True) if each in late)
-        return cls(job, pretrained, tuple(texts), tuple(paths.found), _modules(job))
+        found = tuple(paths.found), _modules(job), find_mentions(job)
+        return cls(job, pretrained, tuple(texts), *found)
 
     def text(self, moved: Callable[[Path], Path]) -> str:
         """The job file, for a machine on which each folder of modules is `moved`."""

@@ -74,7 +74,7 @@ class UserCode:
         classes = [
             node
             for file in self.imported(by_text_alone=True)
-            for node in ast.walk(_parse(file) or ast.Pass())
+            for node in ast.walk(syntax_tree(file) or ast.Pass())
             if isinstance(node, ast.ClassDef)
         ]
         found, pending = set[str](), [name.rpartition(".")[2]]
@@ -202,7 +202,7 @@ class _Imports(NamedTuple):
     has_others: bool
 
 
-def _parse(file: ModuleFile) -> ast.Module | None:
+def syntax_tree(file: ModuleFile) -> ast.Module | None:
     if not file.name.endswith(".py"):
         return None
     try:
@@ -214,7 +214,7 @@ def _parse(file: ModuleFile) -> ast.Module | None:
 
 
 def _read_imports(file: ModuleFile) -> _Imports:
-    if (tree := _parse(file)) is None:
+    if (tree := syntax_tree(file)) is None:
         return _Imports([], True)
     package, names, has_others = Path(file.name).parts[:-1], list[str](), False
     for node in ast.walk(tree):

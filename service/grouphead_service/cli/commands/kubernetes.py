@@ -197,6 +197,12 @@ def execute_kubernetes(arguments: Namespace) -> ExitCode:
         job = front.load_portable_job(arguments.job, changes, workers, there)
     settings = _settings(arguments, job.spec, job.changes)
     pod = files.place_files(job, mounts, arguments.include, f"{_slug(job.spec.name)}-data")
+    unset = [name for name in job.mentions.variables if name not in settings.variables]
+    if unset and not settings.variable_secrets:
+        output.notice(
+            f"your code may read {', '.join(unset)}, which the pods do not inherit from this "
+            "shell; give what it needs with --env or --env-secret"
+        )
     run = manifests.describe_run(settings, pod)
     if max(map(manifests.applied_size, run.manifests)) > manifests.APPLY_BYTES:
         output.notice("one object is too large for plain `kubectl apply`; add --server-side")
@@ -212,14 +218,19 @@ def execute_kubernetes(arguments: Namespace) -> ExitCode:
 
 
 def _settings(arguments: Namespace, job: "JobSpec", changes: tuple[str, ...]) -> "Settings":
-    from grouphead_service.cli.kubernetes.manifests import GPU, OWN_VARIABLES, Settings
+    from grouphead_service.cli.kubernetes.manifests import (
+        GPU,
+        OWN_VARIABLES,
+        VISIBLE_GPUS,
+        Settings,
+    )
 
     workers, device = _workers_per_pod(job, arguments.nodes), job.resources.device
     if device == "auto":
         output.notice("the job's device is auto, so the pods ask for GPUs; or give --device cpu")
         device = "cuda"
     variables, further = dict(arguments.env), dict(arguments.resource)
-    if taken := sorted(variables.keys() & OWN_VARIABLES):
+    if taken := sorted(variables.keys() & {*OWN_VARIABLES, VISIBLE_GPUS}):
         raise InputError(f"--env: {taken[0]} is set for each pod already; remove it")
     if GPU in further:
         raise InputError(f"--resource: each worker has one {GPU}; give --workers instead")

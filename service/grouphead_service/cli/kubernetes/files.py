@@ -108,11 +108,34 @@ def place_files(
                 f'"{sources[place]}" lies on a volume, so the pods run a copy from another folder; '
                 "if it opens files beside itself, name them with --include, or use whole paths"
             )
+    _note_files_left_behind(job.mentions.paths, [*sources.values()], mounts)
     size = sum(map(len, carried.values()))
     limits.require_at_most(size, _ALL_BYTES, "bytes of files in the manifests", fix)
     if absent := [each.path for each in read if not each.is_here]:
         output.notice(f"the pods will check what this machine lacks: {_some(absent)}")
     return PodFiles(mounts, carried, _working_folder(read, mounts))
+
+
+def _note_files_left_behind(
+    mentioned: Sequence[Path], carried: Sequence[Path], mounts: Sequence[Mount]
+) -> None:
+    if at_home := [path for path in mentioned if not path.is_absolute()]:
+        output.notice(
+            f'your code may read {_some(at_home)}, but "~" is {SCRATCH} in a pod; write the whole '
+            "path, and name it with --include or --data"
+        )
+    there = [*carried, *(mount.path for mount in mounts if mount.path)]
+    left = [
+        path
+        for path in mentioned
+        if path.is_absolute() and _is_free(path) and not _is_mounted(path, mounts)
+        if not any(each.is_relative_to(path) for each in there)
+    ]
+    if outermost := [path for path in left if {*left}.isdisjoint(path.parents)]:
+        output.notice(
+            f"your code may read {_some(outermost)}, which the pods will not have; name what it "
+            "needs with --include, or mount it with --data CLAIM:PATH"
+        )
 
 
 def _with_data_mounted(

@@ -20,6 +20,7 @@ Manifest = dict[str, Any]
 
 GPU = "nvidia.com/gpu"
 OWN_VARIABLES = ("GROUPHEAD_TOKEN", "JOB_COMPLETION_INDEX", "POD_NAMESPACE")
+VISIBLE_GPUS = "NVIDIA_VISIBLE_DEVICES"
 
 APPLY_BYTES = 255 << 10
 """`kubectl apply` copies an object into one of its annotations, which hold 256 KiB in all."""
@@ -76,7 +77,7 @@ class Run:
 
 def describe_run(settings: Settings, pod: PodFiles) -> Run:
     """The names end in a digest of all else, so a changed job never meets another's objects."""
-    digest = _digest(_manifests(settings, pod, "", ""))
+    digest = _digest(_manifests(settings, pod, "", settings.resume or ""))
     unique = f"{settings.name}-{digest}"
     name, folder = settings.name if settings.is_name_final else unique, settings.resume or unique
     return Run(name, folder, _manifests(replace(settings, name=name), pod, unique, folder))
@@ -236,6 +237,9 @@ def _container(settings: Settings, pod: PodFiles, folder: str, mounts: list[Mani
     sources = token, from_pod(f"annotations['{_INDEX}']"), from_pod("namespace")
     own = [{"name": n, "valueFrom": s} for n, s in zip(OWN_VARIABLES, sources, strict=True)]
     variables = {"HOME": str(files.SCRATCH), **settings.variables}
+    if GPU not in settings.limits:
+        # NVIDIA's base images say "all", which would show this pod the GPUs of others.
+        variables[VISIBLE_GPUS] = "void"
     tls = {"--tls-cert": "tls.crt", "--tls-key": "tls.key", "--tls-ca": "ca.crt"}
     privacy = [word for flag, key in tls.items() for word in (flag, str(files.SECRET / key))]
     return {

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -72,6 +73,8 @@ def test_the_starter_job_needs_no_volume_for_its_data(kubernetes, project):
         project / name: (project / name).read_bytes() for name in names
     }
     assert printed.claims == {}
+    assert "your code may read" not in printed.notes
+    assert "adds a batch" not in printed.notes
     assert in_a_pod(printed, project) == expected
 
 
@@ -97,6 +100,24 @@ def test_a_builder_runs_here_and_layers_bring_their_helpers(kubernetes, project)
     assert in_a_pod(printed, project) == expected
 
 
+def test_what_code_may_read_and_pods_would_lack_is_named(kubernetes, project, monkeypatch):
+    monkeypatch.setenv("GAIN", "2")
+    monkeypatch.setenv("HOME", str(project))
+    reads = """
+        import os
+        def gain():
+            open("/dev/null"), open("data/test.npz"), open("~/own.txt"), open("tables/a.txt")
+            return os.listdir("data"), os.listdir("tables"), os.getenv("GAIN")
+    """
+    code = (project / "swish.py").read_text() + textwrap.dedent(reads)
+    write(project, {"swish.py": code, "tables/a.txt": "", "own.txt": ""})
+    notes = kubernetes().notes
+    assert f'may read "{project}/tables", which the pods will not have' in notes
+    assert 'may read "~/own.txt", but "~" is /tmp' in notes
+    assert "may read GAIN, which the pods do not inherit" in notes
+    assert "which the pods" not in kubernetes("--include", "tables", "--env", "GAIN=2").notes
+
+
 def test_code_on_a_volume_still_comes_from_the_manifests(kubernetes, project):
     printed = kubernetes("--data", f"home/me:{project}")
     moved = Path(f"/grouphead/code{project}")
@@ -117,6 +138,7 @@ def test_a_caffe_solver_s_list_leads_to_a_volume_for_its_images(kubernetes, proj
     assert f'net.prototxt:3: "{project}/images" cannot travel' in refused.notes
     printed = kubernetes("--nodes", 2, "--data", "sets:images", job="solver.prototxt")
     assert set(printed.files) == {JOB, project / "lists/train.txt"}
+    assert "each of the 2 workers adds a batch of its own, so batch_size is 12" in printed.notes
     job = in_a_pod(printed, project)
     assert (job.batch_size, job.shard_size) == (12, 2)
     assert resolved_job(job) == resolved_job(expected)

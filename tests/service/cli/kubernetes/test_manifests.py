@@ -47,8 +47,10 @@ def test_each_pod_runs_its_node_of_the_job(kubernetes):
     ],
 )
 def test_a_pod_asks_for_its_share(kubernetes, words, requests, limits):
-    resources = kubernetes("--nodes", 2, *words.split()).container["resources"]
-    assert resources == {"requests": requests | limits, "limits": limits}
+    container = kubernetes("--nodes", 2, *words.split()).container
+    assert container["resources"] == {"requests": requests | limits, "limits": limits}
+    shown = [each["value"] for each in container["env"] if each["name"] == "NVIDIA_VISIBLE_DEVICES"]
+    assert shown == ([] if "nvidia.com/gpu" in limits else ["void"])
 
 
 def test_a_job_that_names_no_workers_has_one_in_each_pod(kubernetes):
@@ -86,6 +88,7 @@ def test_only_resume_leads_to_an_earlier_folder(kubernetes):
     printed = kubernetes("--resume", "digits-0123")
     assert printed.flag("--out") == "/output/digits-0123"
     assert {"--resume", "--resume-if-present"} & {*printed.container["args"]} == {"--resume"}
+    assert kubernetes("--resume", "digits-4567").job["metadata"] != printed.job["metadata"]
 
 
 def test_text_stays_text(kubernetes, monkeypatch):
@@ -145,6 +148,7 @@ def test_insecure_needs_only_the_token(kubernetes):
         ("--resume ..", "is not a folder's name"),
         ("--env NCCL_DEBUG", "is not NAME=VALUE"),
         ("--env GROUPHEAD_TOKEN=x", "is set for each pod already"),
+        ("--env NVIDIA_VISIBLE_DEVICES=all", "is set for each pod already"),
         ("--resource nvidia.com/gpu=2", "give --workers instead"),
         ("--toleration a=b:Never", "is not a taint"),
         ("--memory 16", "give it a unit"),
