@@ -68,6 +68,7 @@ agents:
   hostNetwork: false
   sharedMemory: 8Gi
   # Data sets, each at the path that jobs give. They are read-only without `writable: true`.
+  # With a `subPath`, only that folder of the volume is mounted.
   #   - {path: /data, volume: {persistentVolumeClaim: {claimName: data}}}
   data: []
   # Volumes for the files of running jobs, and for caches. The default is an emptyDir.

@@ -211,9 +211,11 @@ def test_class_folders_count_in_order_of_name_and_stray_files_are_left_out(tmp_p
 
 def test_a_folder_knows_its_classes_and_what_it_left_out(tmp_path):
     write_images(tmp_path, "cat/1.png", "cat/2.CR2", "dog/0.png", "dog/notes.txt", "top.png")
+    (tmp_path / "bird").symlink_to("/no/birds")
     source = opened("image_folder", tmp_path)
     assert source.class_names == ("cat", "dog")
     assert source.skipped == [
+        (f"{tmp_path}/bird", 'a link to "/no/birds", which does not exist', True),
         (f"{tmp_path}/top.png", "not in a class's folder", True),
         (f"{tmp_path}/cat/2.CR2", ".cr2 images are not read; convert them", True),
         (f"{tmp_path}/dog/notes.txt", "not named as an image", False),

@@ -320,6 +320,15 @@ def test_a_failing_layer_is_not_retried(lab):
     lab.assert_stops_at_once(1, "the layer gives up")
 
 
+def test_another_namespace_s_certificate_is_not_retried(lab):
+    script = next(each for each in examples(PAGE, "sh") if "create secret" in each)
+    lab.shell(
+        script.replace("*.$namespace", "*.other").replace("generic grouphead", "generic other")
+    )
+    lab.start("--secret", "other")
+    lab.assert_stops_at_once(2, "node 0's certificate must have the name")
+
+
 def test_the_time_limit_is_not_retried(lab):
     (lab.data / "slow").touch()
     lab.start("--set", "resources.time_limit=20s")

@@ -23,6 +23,25 @@
 {{- /* NVIDIA's base images say "all", which would show its jobs the GPUs of other pods. */}}
 {{- $env = set $env "NVIDIA_VISIBLE_DEVICES" "void" }}
 {{- end }}
+{{- /* A pod that has two volumes of one claim never starts, so their mounts share the first. */}}
+{{- $empty := dict "emptyDir" dict }}
+{{- $wanted := list (dict "name" "work" "path" "/var/lib/grouphead/work" "volume" ($own.workVolume | default $empty) "writable" true) }}
+{{- $wanted = append $wanted (dict "name" "cache" "path" "/var/lib/grouphead/cache" "volume" ($own.cacheVolume | default $empty) "writable" true) }}
+{{- range $index, $data := $own.data }}
+{{- $wanted = append $wanted (merge (dict "name" (printf "data-%d" $index)) $data) }}
+{{- end }}
+{{- $volumes := dict }}
+{{- $mounts := list }}
+{{- range $wanted }}
+{{- $key := hasKey .volume "persistentVolumeClaim" | ternary (print "claim " (dig "persistentVolumeClaim" "claimName" "" .volume)) .name }}
+{{- $first := get $volumes $key | default . }}
+{{- if not (deepEqual $first.volume .volume) }}
+{{- fail (printf "agents: the %s is given twice, in different ways; use `writable` for each path" $key) }}
+{{- end }}
+{{- $volumes = set $volumes $key $first }}
+{{- $mount := dict "name" $first.name "mountPath" .path "readOnly" (not .writable) }}
+{{- $mounts = append $mounts (merge $mount (pick . "subPath")) }}
+{{- end }}
 ---
 apiVersion: apps/v1
 kind: DaemonSet
@@ -118,20 +137,14 @@ spec:
           securityContext:
             {{- mergeOverwrite (include "grouphead.containerSecurity" $ | fromYaml) $own.securityContext | toYaml | nindent 12 }}
           volumeMounts:
-            - {name: work, mountPath: /var/lib/grouphead/work}
-            - {name: cache, mountPath: /var/lib/grouphead/cache}
             - {name: shm, mountPath: /dev/shm}
             - {name: tmp, mountPath: /tmp}
             - {name: authority, mountPath: /etc/grouphead/tls, readOnly: true}
             - {name: token, mountPath: /etc/grouphead/agent, readOnly: true}
-            {{- range $index, $data := $own.data }}
-            - {name: data-{{ $index }}, mountPath: {{ toJson $data.path }}, readOnly: {{ not $data.writable }}}
+            {{- range $mounts }}
+            - {{ toJson . }}
             {{- end }}
       volumes:
-        - name: work
-          {{- $own.workVolume | default (dict "emptyDir" dict) | toYaml | nindent 10 }}
-        - name: cache
-          {{- $own.cacheVolume | default (dict "emptyDir" dict) | toYaml | nindent 10 }}
         - name: shm
           emptyDir: {medium: Memory, sizeLimit: {{ toJson $own.sharedMemory }}}
         - name: tmp
@@ -147,8 +160,8 @@ spec:
             secretName: {{ include "grouphead.tokenSecret" $ | toJson }}
             items:
               - {key: token, path: token}
-        {{- range $index, $data := $own.data }}
-        - name: data-{{ $index }}
-          {{- toYaml $data.volume | nindent 10 }}
+        {{- range $volumes }}
+        - name: {{ .name }}
+          {{- toYaml .volume | nindent 10 }}
         {{- end }}
 {{- end }}

@@ -1,11 +1,12 @@
 """The files that go with a job to a coordinator: its code and starting weights, but no data."""
 
+import logging
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from grouphead.errors import InputError
-from grouphead.spec.files import StrPath, expand_path, open_file
+from grouphead.spec.files import StrPath, absolute_path, expand_path, open_file
 from grouphead.spec.job import JobSpec
 from grouphead.user_code.files import job_code, shown_entries
 from grouphead_service import limits, transfer
@@ -41,22 +42,32 @@ def _chosen(job: JobSpec, include: Iterable[StrPath]) -> Iterator[Path]:
     yield from included(include)
 
 
-def included(include: Iterable[StrPath]) -> Iterator[Path]:
-    """The files that `--include` names."""
+def included(include: Iterable[StrPath], *, follows_links: bool = False) -> Iterator[Path]:
+    """The files that `--include` names. With `follows_links`, also under each link's own name."""
     for each in include:
-        path = expand_path(each)
-        yield from _everything_in(
-            path.resolve() if path.is_dir() else path.parent.resolve() / path.name
-        )
+        path = Path(absolute_path(expand_path(each)))
+        real = path.resolve() if path.is_dir() else path
+        for top in dict.fromkeys([real, path if follows_links else real]):
+            yield from _everything_in(top, follows_links)
 
 
-def _everything_in(path: Path) -> Iterator[Path]:
+def _everything_in(path: Path, follows_links: bool) -> Iterator[Path]:
     if not path.is_dir():
         yield path
         return
     for entry in shown_entries(path):
+        inner = Path(entry)
         if entry.is_file() or entry.is_dir(follow_symlinks=False):
-            yield from _everything_in(Path(entry))
+            yield from _everything_in(inner, follows_links)
+        elif entry.is_dir():
+            is_loop = any(up.resolve().is_relative_to(inner.resolve()) for up in inner.parents)
+            if follows_links and not is_loop:
+                yield from _everything_in(inner, follows_links)
+            elif not is_loop:
+                logging.getLogger("grouphead").warning(
+                    f'--include leaves out "{inner}", which is a link to a folder; if the job '
+                    "needs it, replace the link with a copy"
+                )
 
 
 def _size(path: Path) -> int:

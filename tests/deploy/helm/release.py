@@ -52,6 +52,7 @@ class Release:
         self.job = write_job(self.data / "digits")
         small = {"requests": {"cpu": "100m", "memory": "100Mi"}}
         claim = {"persistentVolumeClaim": {"claimName": "data"}}
+        again = {"path": "/the same claim", "volume": claim, "subPath": "digits"}
         # The node is the only one, so it takes two groups to have two agents.
         agents = {"gpus": 0, "groups": [{"name": "a"}, {"name": "b"}], "resources": small}
         self.values = {
@@ -59,7 +60,7 @@ class Release:
             "imagePullPolicy": "Never",
             "names": [self.host],
             "coordinator": {"resources": small, "args": ["--restarts=0"]},
-            "agents": agents | {"data": [{"path": str(self.data), "volume": claim}]},
+            "agents": agents | {"data": [{"path": str(self.data), "volume": claim}, again]},
         }
 
     def apply(self, *flags):

@@ -103,6 +103,7 @@ def test_the_notes_commands_work_and_an_agent_has_only_what_it_needs(lab, cluste
     assert lab.inside(agent, "printenv", "TEXT", "OMP_NUM_THREADS") == f"{text}\n1\n"
     assert lab.inside(agent, "ls", "/etc/grouphead/tls") == "ca.crt\n"
     assert lab.inside(agent, "ls", "-A", "/var/lib/grouphead/state") == ""
+    assert "job.yaml" in lab.inside(agent, "ls", "/the same claim").split()
     for pod in agent, COORDINATOR:
         assert lab.inside(pod, "id", "-u") == "10001\n"
         mounts = dict(

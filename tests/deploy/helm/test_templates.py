@@ -94,6 +94,26 @@ def test_a_group_changes_only_its_own_agents():
 
 
 @pytest.mark.deploy
+def test_a_claim_at_several_paths_is_one_volume():
+    sets, other = ({"persistentVolumeClaim": {"claimName": name}} for name in ("sets", "work"))
+    data = [
+        {"path": "/a", "volume": sets},
+        {"path": "/b", "volume": sets, "subPath": "on", "writable": True},
+        {"path": "/c", "volume": other},
+    ]
+    made = pod(render(agents={"data": data})["DaemonSet/lab-agent"])
+    claims = {v["name"]: v["persistentVolumeClaim"] for v in made["volumes"] if "data" in v["name"]}
+    assert claims == {"data-0": {"claimName": "sets"}, "data-2": {"claimName": "work"}}
+    assert made["containers"][0]["volumeMounts"][-3:] == [
+        {"name": "data-0", "mountPath": "/a", "readOnly": True},
+        {"name": "data-0", "mountPath": "/b", "readOnly": False, "subPath": "on"},
+        {"name": "data-2", "mountPath": "/c", "readOnly": True},
+    ]
+    data[2]["volume"] = {"persistentVolumeClaim": {"claimName": "sets", "readOnly": True}}
+    assert "sets is given twice" in helm("template", "a", values={"agents": {"data": data}}).stderr
+
+
+@pytest.mark.deploy
 def test_with_the_users_own_secrets_every_rendering_is_the_same():
     own = {"tlsSecret": "tls", "agentTokenSecret": "token"}
     assert render(**own) == render(**own)

@@ -41,11 +41,14 @@ def test_code_goes_and_data_environments_and_hidden_files_stay(job, tmp_path):
         assert file.sha256 == hashlib.sha256(Path("/", file.path).read_bytes()).hexdigest()
 
 
-def test_a_job_with_no_python_sends_only_its_weights_and_what_is_asked(job, tmp_path):
+def test_a_job_with_no_python_sends_only_its_weights_and_what_is_asked(job, tmp_path, caplog):
+    (tmp_path / "package/far").symlink_to(tmp_path / "more")
     plain = job_spec().model_copy(update={"weights": (str(tmp_path.resolve() / "fast.so"),)})
     files = gather(plain, [tmp_path / "package", tmp_path / "lib" / ".." / ".hidden.py"])
     included = {"package/__init__.py", "package/inner/__init__.py", "package/notes.txt"}
     assert names(files, tmp_path) == {"fast.so", ".hidden.py", *included}
+    (notice,) = caplog.messages
+    assert 'package/far", which is a link to a folder' in notice
 
 
 def test_what_cannot_be_sent_is_refused_before_any_is(job, tmp_path, monkeypatch):

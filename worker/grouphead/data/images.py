@@ -279,6 +279,8 @@ def why_unread(path: Path) -> SkippedFile | None:
         return None
     if suffix in _UNREAD_SUFFIXES:
         return SkippedFile(str(path), f"{suffix} images are not read; convert them", True)
+    if path.is_symlink() and not os.path.exists(path):  # noqa: PTH110
+        return SkippedFile(str(path), f'a link to "{path.readlink()}", which does not exist', True)
     return SkippedFile(str(path), "not named as an image", False)
 
 

@@ -22,14 +22,22 @@ from grouphead.formats.caffe.layer_types import DATA_LAYER_TYPES
 from grouphead.formats.caffe.paths import PATH_OPTIONS, find_file
 from grouphead.formats.caffe.prototxt import read_solver
 from grouphead.formats.caffe.solver_jobs import is_caffe_solver, load_caffe_solver, with_caffe_batch
-from grouphead.formats.data_paths import input_path, resolve_data, zipped_or_not
+from grouphead.formats.data_paths import file_set, input_path, resolve_data, zipped_or_not
 from grouphead.formats.job_text import validate_settings, with_packages_found
 from grouphead.formats.listings import find_start, listed_lines, listed_path, unquoted
 from grouphead.formats.net_files import SearchPath
 from grouphead.formats.pretrained import PretrainedNet, as_pretrained
 from grouphead.formats.yaml_layers import read_layers
 from grouphead.spec.base import Origin
-from grouphead.spec.data import DataSpec, IdxSource, PythonSource, SourceSpec, Split
+from grouphead.spec.data import (
+    DataSpec,
+    IdxSource,
+    PythonSource,
+    SourceSpec,
+    Split,
+    TarSource,
+    TextSource,
+)
 from grouphead.spec.documents import Document
 from grouphead.spec.environment import is_path
 from grouphead.spec.file_sets import matching_paths
@@ -47,14 +55,15 @@ _LOG = logging.getLogger("grouphead")
 
 _SAMPLED_LINES = 64
 
-Kind = Literal["data", "list", "other", "written"]
+Kind = Literal["data", "list", "sample", "other", "written"]
 
 
 @dataclass(frozen=True)
 class NamedPath:
     """A file, folder or pattern that a job names. It is absolute, unless it is a snapshot's prefix.
 
-    A "list" is data that names further files, where it is not known which.
+    A "list" is data that names further files, where it is not known which. A "sample" is one
+    of a list's files, where the others have not been looked at.
     """
 
     path: Path
@@ -110,8 +119,8 @@ class PortableJob:
         job = (with_caffe_batch(job, iter_size) if iter_size else job).with_batch_settled()
         if default and workers > 1 and not has_own_batch:
             _LOG.warning(
-                f"as in Caffe, each of the {workers} workers adds a batch of its own, so batch_size "
-                f"is {job.batch_size}; {OVERRIDE_FLAG} batch_size=N fixes it for any number"
+                f"as in Caffe, each of the {workers} workers adds a batch of its own, so "
+                f"batch_size is {job.batch_size}; to keep it fixed, {OVERRIDE_FLAG} batch_size=N"
             )
         absent = {each.path for each in paths.found if each.kind != "written" and not each.is_here}
         absent -= set(_packages(job))
@@ -265,6 +274,9 @@ class _Paths:
 
     def _in_source(self, source: SourceSpec | Split, origin: Origin, folder: Path) -> Any:
         def place(written: str, where: Origin, key: str) -> str:
+            if key == "path" and isinstance(source, TarSource | TextSource):
+                pattern = file_set(written, where, folder, is_needed=False)
+                return self._add(Path(pattern), where, "data")
             path = input_path(written, where, folder)
             if key == "path" and source.format in ("image_list", "hdf5"):
                 return self._add_list(path, where, getattr(source, "root_folder", None))
@@ -321,8 +333,13 @@ class _Paths:
         return absolute
 
     def _add_list(self, path: Path, origin: Origin, root_folder: object) -> str:
-        listed = [] if root_folder else sorted(set(_listed(absolute_path(path.absolute()))))
-        self.found += (NamedPath(each, origin.locate(), "data") for each in listed)
+        listing, lines = absolute_path(path.absolute()), list[str]()
+        with suppress(InputError):
+            lines = [] if root_folder else [line for _, line in listed_lines(listing, None)]
+        step = max(len(lines) // _SAMPLED_LINES, 1)
+        listed = sorted(set(_listed(listing, [*lines[::step], *lines[-1:]])))
+        kind: Kind = "sample" if step > 1 else "data"
+        self.found += (NamedPath(each, origin.locate(), kind) for each in listed)
         return self._add(path, origin, "data" if root_folder or listed else "list")
 
 
@@ -331,12 +348,9 @@ def _is_replaced(layer: LayerSpec) -> bool:
     return layer.type.lower() in DATA_LAYER_TYPES and {*layer.top} <= {"data", "label"}
 
 
-def _listed(listing: str) -> Iterator[Path]:
-    """What a sample of a list's lines leads to here: for a relative path, its first folder."""
-    lines: list[str] = []
-    with suppress(InputError):
-        lines = [line for _, line in listed_lines(listing, None)]
-    for line in (*lines[:: max(len(lines) // _SAMPLED_LINES, 1)], *lines[-1:]):
+def _listed(listing: str, lines: Sequence[str]) -> Iterator[Path]:
+    """What these lines of a list lead to here: for a relative path, its first folder."""
+    for line in lines:
         words = {line, line.rsplit(None, 1)[0], *line.split(), *re.split("[,;\t]", line)}
         for entry in filter(None, (unquoted(word.strip()) for word in words)):
             start = find_start(listing, [entry], current_first=False)

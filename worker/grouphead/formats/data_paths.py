@@ -94,7 +94,7 @@ def _resolve_source(
     for key in (*source.file_keys, *source.folder_keys):
         written, where = getattr(source, key), origin.at(key)
         if key == "path" and isinstance(source, TarSource | TextSource):
-            found[key] = tuple(_file_set(w, where.at(i), folder) for i, w in enumerate(written))
+            found[key] = tuple(file_set(w, where.at(i), folder) for i, w in enumerate(written))
         elif isinstance(written, tuple):
             found[key] = tuple(input_file(w, where.at(i), folder) for i, w in enumerate(written))
         elif written is not None:
@@ -109,18 +109,20 @@ def _resolve_source(
     return source.model_copy(update=found)
 
 
-def _file_set(written: str, origin: Origin, folder: Path) -> str:
+def file_set(written: str, origin: Origin, folder: Path, *, is_needed: bool = True) -> str:
     """A pattern stays one, since its files may be too many for a job to list."""
     if "://" in written or written.startswith("pipe:"):
         raise InputError(f'"{written}" is not a path; download the files first', origin.locate())
-    path = input_path(written, origin, folder)
-    try:
-        matching_paths(path, origin.locate())
-    except InputError:
-        if not _is_override(origin):
-            raise
-        matching_paths(path := expand_path(written), origin.locate())
-    return absolute_path(path)
+    paths = [input_path(written, origin, folder), *[expand_path(written)] * _is_override(origin)]
+    for path in paths:
+        try:
+            matching_paths(path, origin.locate())
+        except InputError:
+            if is_needed and path is paths[-1]:
+                raise
+        else:
+            return absolute_path(path)
+    return absolute_path(paths[0])
 
 
 def _with_mean_found(transform: Transform, origin: Origin, folder: Path) -> Transform:

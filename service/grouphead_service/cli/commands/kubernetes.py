@@ -63,7 +63,12 @@ _job_name = _matching(
     rf"(?=[a-z].{{0,{_NAME_LENGTH - 1}}}$){_LABEL}",
     f"a Job's name; use up to {_NAME_LENGTH} lower-case letters, digits and -, with a letter first",
 )
-_folder_name = _matching(r"(?!\.\.?$)[^/\0-\x1f]{1,200}", "a folder's name on the output claim")
+
+
+def _folder_name(text: str) -> str:
+    """Pod 0 prints it as /output/NAME."""
+    check = _matching(r"(?!\.\.?$)[^/\0-\x1f]{1,200}", "a folder's name on the output claim")
+    return check(text.removeprefix("/output/").rstrip("/"))
 
 
 def _path(text: str) -> Path:

@@ -6,7 +6,10 @@ mount comes from its claim or from the image. The rest, and all code, travels in
 
 import itertools
 import os
+import re
+from collections import deque
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -36,6 +39,8 @@ _MOVED_CODE = JOB_FILE.with_name("code")
 _SYSTEM = "/bin /dev /etc /lib /proc /sys /usr/bin /usr/lib /usr/local/bin /usr/local/lib"
 _TAKEN = (JOB_FILE.parent, OUTPUT, SECRET, *map(Path, _SYSTEM.split()))
 _MOST_NAMED = 4
+_ENTRIES_SEARCHED = 20_000
+_SECRET_NAME = re.compile(r"(?i)(.*[_.])?(token|secret|password|(api|access|tls)[_.]key)")
 
 
 @dataclass(frozen=True)
@@ -73,7 +78,8 @@ def place_files(
     job: "PortableJob", given: Sequence[Mount], include: Sequence[str], default_claim: str
 ) -> PodFiles:
     _require_writable(job)
-    read = [each for each in job.paths if each.kind != "written"]
+    # Every pod has the output's claim, and so the weights of earlier runs.
+    read = [e for e in job.paths if e.kind != "written" and not e.path.is_relative_to(OUTPUT)]
     mounts = _with_data_mounted(read, given, default_claim)
 
     def moved(folder: Path) -> Path:
@@ -86,7 +92,7 @@ def place_files(
         output.notice(f"the data is small, so the manifests hold it: {_some(data)}")
     for folder, paths in job.modules.items():
         sources |= {moved(folder) / path.relative_to(folder): path for path in paths}
-    for path in itertools.islice(included(include), _FILES + 1):
+    for path in itertools.islice(included(include, follows_links=True), _FILES + 1):
         beside = [moved(f) / path.relative_to(f) for f in job.modules if path.is_relative_to(f)]
         places = [each for each in (path, *beside) if not _is_mounted(each, mounts)]
         if not places:
@@ -103,17 +109,66 @@ def place_files(
     )
     carried |= {place: _content(sources[place]) for place in sorted(sources)}
     for place, content in carried.items():
-        if place.is_relative_to(_MOVED_CODE) and b"__file__" in content:
-            output.notice(
-                f'"{sources[place]}" lies on a volume, so the pods run a copy from another folder; '
-                "if it opens files beside itself, name them with --include, or use whole paths"
-            )
+        if place.is_relative_to(_MOVED_CODE) and place.suffix == ".py" and b"__file__" in content:
+            _check_moved_module(sources[place], job, [*sources.values()])
+    _note_secrets(job, sources, carried)
+    _note_links_off_volumes(read, mounts)
     _note_files_left_behind(job.mentions.paths, [*sources.values()], mounts)
     size = sum(map(len, carried.values()))
     limits.require_at_most(size, _ALL_BYTES, "bytes of files in the manifests", fix)
     if absent := [each.path for each in read if not each.is_here]:
         output.notice(f"the pods will check what this machine lacks: {_some(absent)}")
     return PodFiles(mounts, carried, _working_folder(read, mounts))
+
+
+def _check_moved_module(module: Path, job: "PortableJob", carried: Sequence[Path]) -> None:
+    cause = f'"{module}" lies on a volume, so the pods run a copy from another folder'
+    beside = (path for path in job.mentions.paths if path.is_relative_to(module.parent))
+    if lost := [path for path in beside if _is_small(path) and path not in carried]:
+        raise InputError(
+            f"{cause}, where it would not find {_some(lost)} beside itself; name that with "
+            "--include, or mount only the data's own folder"
+        )
+    output.notice(
+        f"{cause}; if it opens files beside itself, name them with --include, or use whole paths"
+    )
+
+
+def _note_secrets(
+    job: "PortableJob", sources: dict[Path, Path], carried: dict[Path, bytes]
+) -> None:
+    variables = job.spec.environment.variables if job.spec.environment else ()
+    secret = [Path(name) for name in variables if _SECRET_NAME.fullmatch(name)]
+    for place, path in sources.items():
+        if _SECRET_NAME.fullmatch(path.name) or b"PRIVATE KEY-----" in carried[place]:
+            secret.append(path)
+    if secret:
+        output.notice(
+            f"whoever can read the namespace's ConfigMaps can read {_some(secret)}; keep secrets "
+            "in a Secret, and name it with --env-secret"
+        )
+
+
+def _note_links_off_volumes(read: Sequence["NamedPath"], mounts: Sequence[Mount]) -> None:
+    """A class or a folder of shards that is such a link would just be missing from the data."""
+    due, links, room = (
+        deque(e.path for e in read if _is_mounted(e.path, mounts)),
+        [],
+        _ENTRIES_SEARCHED,
+    )
+    while due and room:
+        with suppress(OSError), os.scandir(due.popleft()) as entries:
+            for entry in itertools.islice(entries, room):
+                room -= 1
+                if entry.is_dir(follow_symlinks=False):
+                    due.append(Path(entry))
+                elif entry.is_symlink() and not _is_mounted(Path(entry).resolve(), mounts):
+                    links.append(Path(entry))
+    if links:
+        output.notice(
+            f"the data has links that lead off its volume: {_some(sorted(links))}; the claim must "
+            "hold copies in their place, as `rsync --copy-links` makes, or the pods will lack them"
+        )
 
 
 def _note_files_left_behind(
@@ -165,6 +220,8 @@ def _with_data_mounted(
     if not _is_free(folder) or (is_doubtful and not unplaced):
         first = (misspelt or lacking)[0]
         cause = "cannot travel in the manifests" if first.is_here else "is not on this machine"
+        if first.path.is_symlink():
+            cause = f'is a link to "{first.path.resolve()}"'
         raise InputError(
             f'"{first.path}" {cause}, and is on no volume; check the path, or mount a claim that '
             f"holds it, as in --data CLAIM:{_folder_of(first.path)}",
@@ -187,8 +244,11 @@ def _folder_of(path: Path) -> Path:
 
 
 def _can_travel(named: "NamedPath", has_volume: bool) -> bool:
-    is_small = named.path.is_file() and named.path.stat().st_size <= _SMALL_BYTES
-    return is_small and (named.kind != "list" or has_volume)
+    return _is_small(named.path) and named.kind != "sample" and (named.kind != "list" or has_volume)
+
+
+def _is_small(path: Path) -> bool:
+    return path.is_file() and path.stat().st_size <= _SMALL_BYTES
 
 
 def _is_mounted(path: Path, mounts: Iterable[Mount]) -> bool:

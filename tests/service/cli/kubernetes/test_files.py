@@ -126,6 +126,39 @@ def test_code_on_a_volume_still_comes_from_the_manifests(kubernetes, project):
     assert printed.claims == {project: ("home", "me")}
 
 
+def test_code_that_is_moved_off_a_volume_must_bring_its_side_files(kubernetes, project):
+    code = (project / "swish.py").read_text() + "TABLE = __file__ + '/../' + 'table.json'\n"
+    write(project, {"swish.py": code, "table.json": "1"})
+    refused = kubernetes("--data", "home:.")
+    assert (refused.code, refused.text) == (2, "")
+    assert f'would not find "{project}/table.json" beside itself' in refused.notes
+    files = kubernetes("--data", "home:.", "--include", "table.json").files
+    assert files[Path(f"/grouphead/code{project}/table.json")] == b"1"
+
+
+def test_included_links_are_followed_and_secrets_are_named(kubernetes, project):
+    write(project, {"parts/a/1": "1", "more/2": "2", "more/token": "t", "real/3": "3"})
+    for link, target in {"parts/b": "more", "more/back": "parts", "third": "real"}.items():
+        (project / link).symlink_to(project / target)
+    variables = "environment.variables={HF_TOKEN: x, TOKENS: y}"
+    printed = kubernetes("--include", "parts", "--include", "third", "--set", variables)
+    found = {str(p.relative_to(project)) for p in printed.files if p.name.isdigit()}
+    assert found == {"parts/a/1", "parts/b/2", "third/3", "real/3"}
+    assert f'ConfigMaps can read "HF_TOKEN", "{project}/parts/b/token";' in printed.notes
+
+
+def test_a_link_that_leads_off_the_data_s_volume_is_named(kubernetes, project):
+    photos(project / "sets/photos")
+    (project / "sets/photos/red").rename(project / "red")
+    (project / "sets/photos/red").symlink_to(project / "red")
+    (project / "sets/photos/blue/1.png").symlink_to("0.png")
+    train = {"format": "image_folder", "path": "sets/photos"}
+    change(project, data={"train": train, "test": train}, weights="/output/a/weights.safetensors")
+    printed = kubernetes("--data", "sets:sets")
+    assert f'lead off its volume: "{project}/sets/photos/red";' in printed.notes
+    assert printed.claims == {project / "sets": ("sets", None)}
+
+
 def test_a_caffe_solver_s_list_leads_to_a_volume_for_its_images(kubernetes, project):
     photos(project / "images")
     listing = "images/blue/0.png 0\nimages/red/0.png 1\n"
@@ -142,6 +175,33 @@ def test_a_caffe_solver_s_list_leads_to_a_volume_for_its_images(kubernetes, proj
     job = in_a_pod(printed, project)
     assert (job.batch_size, job.shard_size) == (12, 2)
     assert resolved_job(job) == resolved_job(expected)
+
+
+def test_a_long_list_s_images_do_not_travel_in_part(kubernetes, project):
+    (project / "set").mkdir()
+    Image.new("RGB", (8, 8)).save(project / "set/0.png")
+    for number in range(1, 130):
+        os.link(project / "set/0.png", project / f"set/{number}.png")
+    write(project, {"set/list.txt": "".join(f"{number}.png 0\n" for number in range(130))})
+    source = {"format": "image_list", "path": "set/list.txt"}
+    change(project, data={"train": source, "test": source})
+    printed = kubernetes()
+    assert printed.claims == {project / "set": ("digits-data", None)}
+    assert set(printed.files) == {JOB, project / "swish.py"}
+
+
+def test_patterns_are_found_as_under_run(kubernetes, project, monkeypatch):
+    write(project.parent, {"shards/0.tar": ""})
+    monkeypatch.chdir(project.parent)
+
+    def given(path):
+        data = f"data={{train: {{format: tar, path: '{path}'}}, test: {{format: tar, path: /s/a}}}}"
+        mounts = "--data", "a:shards", "--data", "b:/s"
+        return kubernetes("--set", data, *mounts, job=project / "job.yaml")
+
+    job = yaml.safe_load(given("shards/*.tar").files[JOB])
+    assert job["data"]["train"]["path"] == [f"{project.parent}/shards/*.tar"]
+    assert '"s3://sets/0.tar" is not a path' in given("s3://sets/0.tar").notes
 
 
 def test_a_caffe_solver_s_files_may_be_only_on_the_volume(kubernetes, project):

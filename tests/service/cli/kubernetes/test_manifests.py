@@ -85,7 +85,7 @@ def test_any_change_gives_other_objects_and_another_folder(kubernetes, project):
 
 
 def test_only_resume_leads_to_an_earlier_folder(kubernetes):
-    printed = kubernetes("--resume", "digits-0123")
+    printed = kubernetes("--resume", "/output/digits-0123/")
     assert printed.flag("--out") == "/output/digits-0123"
     assert {"--resume", "--resume-if-present"} & {*printed.container["args"]} == {"--resume"}
     assert kubernetes("--resume", "digits-4567").job["metadata"] != printed.job["metadata"]
