@@ -138,12 +138,13 @@ def test_a_job_that_suspends_its_keeper_still_ends_with_all_that_it_started(lab,
             running = asyncio.create_task(run_process(spec, pids.append, kill))
             while not pids:
                 await asyncio.sleep(0.01)
-            assert psutil.Process(pids[0]).cmdline()[-1] == script
             # As a service manager would, and the sandbox must outlast it.
             os.kill(box.pid, signal.SIGTERM)
             await asyncio.to_thread(Path("gate").write_text, "\n")
             while not log.read_text():
                 await asyncio.sleep(0.01)
+            # Only now, since a process has no command line in the midst of its exec.
+            assert psutil.Process(pids[0]).cmdline()[-1] == script
             processes = box.processes()
             kill.set()
             await running
