@@ -177,6 +177,7 @@ def test_each_of_three_ranks_touches_only_its_own_gpu(emulated_gpus):
     assert sorted(map(sorted, machine.touched().values())) == [[1], [2], [3]]
 
 
+@pytest.mark.slow
 def test_two_ranks_share_a_card_only_under_different_host_ids(two_gpus):
     assert run(reduce_buckets, two_gpus, "0,0") == [expected_buckets(2)] * 2
     for rank, message in enumerate(run(reduce_buckets, two_gpus, "0,0", own_host_ids=False)):
@@ -185,6 +186,7 @@ def test_two_ranks_share_a_card_only_under_different_host_ids(two_gpus):
 
 
 @pytest.mark.parametrize("fault", [forget_to_wait_for_compute, forget_to_wait_for_collectives])
+@pytest.mark.slow
 def test_the_emulator_would_show_a_missing_event(emulated_gpus, fault):
     for result in run(fault, emulated_gpus(2)):
         assert result[-1] != expected_buckets(2)[-1]

@@ -92,6 +92,7 @@ def patterns(net, passes):
 NEW_PATTERNS = {"MatMul", "PooledMap", "UnpooledLoop", "1 bits", "8 bits"}
 
 
+@pytest.mark.slow
 def test_the_random_residual_nets_meet_every_pattern():
     met = Counter(
         name for n in range(12) for name in patterns(random_residual_net(n)[0], GPU_SWITCHES[0])

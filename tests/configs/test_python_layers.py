@@ -73,6 +73,7 @@ def test_the_kernels_compile_with_nvrtc_and_take_a_count_and_pointers():
 
 
 @pytest.mark.parametrize("job", JOBS)
+@pytest.mark.slow
 def test_a_job_takes_the_same_steps_on_a_gpu_and_on_the_cpu(job, cuda_device):
     on_cpu, on_gpu = (grouphead.Solver(FOLDER / job, device=d) for d in ("cpu", cuda_device))
     start = weights_of(on_cpu.net)

@@ -221,6 +221,7 @@ signal.pause()
 """
 
 
+@pytest.mark.slow
 def test_a_fork_has_loaders_of_its_own_and_a_stuck_one_dies_with_a_killed_worker(tmp_path):
     command = [sys.executable, "-c", FORKS.format(layer=lmdb_layer(tmp_path, loaders=1))]
     with subprocess.Popen(command, env=child_environment(), stdout=subprocess.PIPE) as worker:

@@ -231,6 +231,7 @@ def test_a_fully_convolutional_net_learns_from_images_of_several_sizes(mode):
 
 
 @pytest.mark.parametrize(("level", "is_shown"), [("0", True), ("2", False)])
+@pytest.mark.slow
 def test_a_script_sees_caffes_log_unless_it_quietens_glog(level, is_shown):
     solver_file(regression(), display=1)
     script = f"""

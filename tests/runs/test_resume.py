@@ -253,6 +253,7 @@ def test_the_advice_on_workers_that_do_not_fit_can_be_followed(workers, advice, 
     assert plan_run(load_job(job, [f"resources.workers={workers}", followed]), out, True).step == 1
 
 
+@pytest.mark.slow
 def test_a_resume_holds_little_of_its_metrics_in_memory(tmp_path):
     job, out = write_job(tmp_path, solver={"max_iter": 1}), tmp_path / "out"
     run(job, out)

@@ -112,6 +112,7 @@ def test_the_gpu_sees_as_many_copies_as_the_net_reports(emulator):
     assert (copies_in_a_pass(python("gain", Gain)) - without).tolist() == [2, 3]
 
 
+@pytest.mark.slow
 def test_gpu_memory_stays_bounded_when_every_pass_has_a_new_shape(emulator):
     import cupy
 

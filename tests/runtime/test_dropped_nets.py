@@ -74,6 +74,7 @@ def reduce(device, _):
     ],
     ids=["net", "blob's array", "solver with its staging", "communicator"],
 )
+@pytest.mark.slow
 def test_a_collection_returns_all_of_it(cuda_device, held, make, tmp_path):
     made = [make(cuda_device, tmp_path)]
     assert held() > 0

@@ -96,6 +96,7 @@ def test_weights_beyond_grpcs_usual_limit_go_up_and_come_back(cluster, ask, tiny
     assert str(start) in (tiny.out / "job.yaml").read_text()
 
 
+@pytest.mark.slow
 def test_a_failure_is_told_as_run_tells_it(ask, tiny):
     tiny.write_layer(at_step_3="raise KeyError('no luck')")
     job = ask("submit", tiny.folder / "job.yaml", "--workers", "1", "--json")["id"]

@@ -27,6 +27,7 @@ def test_the_trace_adds_up_to_the_layers_and_phases(tmp_path, two_gpus):
     assert sum(e["dur"] for e in events) / 2e6 == pytest.approx(sum(times["phases"].values()))
 
 
+@pytest.mark.slow
 def test_the_table_names_each_layer_and_no_run_is_left(tmp_path):
     done = run_grouphead("time", write_job(tmp_path), "--steps", 1, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
