@@ -154,6 +154,7 @@ def run(scenario, machine, gpus=None, *, own_host_ids=True):
     return results
 
 
+@pytest.mark.slow
 def test_buckets_are_summed_in_order_with_compute(two_gpus):
     assert run(reduce_buckets, two_gpus) == [expected_buckets(2)] * 2
 
@@ -167,6 +168,7 @@ def test_broadcast_gives_rank_zeros_values(two_gpus):
     assert run(broadcast_a_slice, two_gpus) == [[0, 1, 2, 3], [10, 1, 2, 13]]
 
 
+@pytest.mark.slow
 def test_a_buffer_in_flight_is_kept_from_the_pool(two_gpus):
     assert run(drop_a_buffer_in_flight, two_gpus) == [None, [2, 2]]
 

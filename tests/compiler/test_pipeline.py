@@ -60,6 +60,7 @@ def residual_seeds(count, quick):
 
 
 @pytest.mark.parametrize("seed", residual_seeds(48, quick=12))
+@pytest.mark.slow
 def test_random_residual_nets_agree_under_a_gpus_switches(seed):
     net, keep = random_residual_net(seed)
     want = results(net, Passes(), keep=keep)

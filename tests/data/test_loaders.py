@@ -57,6 +57,7 @@ def steps(count):
     return [Turn(step, 0, 1) for step in range(count)]
 
 
+@pytest.mark.slow
 def test_any_turns_give_the_very_values_of_a_plain_read(photos, backend):
     augment = ["random_resized_crop"]
     source = opened("image_folder", photos, transform=TRANSFORM, augment=augment, loaders=2)

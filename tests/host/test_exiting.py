@@ -39,6 +39,7 @@ def run(folder, source):
 
 
 @pytest.mark.parametrize("left", LEFT_BEHIND.values(), ids=LEFT_BEHIND)
+@pytest.mark.slow
 def test_the_exit_code_and_the_output_stand_whatever_is_left(tmp_path, left):
     source = f"""
 from grouphead.host import exiting

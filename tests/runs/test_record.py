@@ -321,6 +321,7 @@ def write_datums(folder, arrays):
 
 
 @pytest.mark.parametrize("write", [write_npz, write_hdf5, write_datums, write_images])
+@pytest.mark.slow
 def test_a_resume_says_how_the_data_differs(project, out, caplog, write):
     data, label = pixels(6, 1, 2, 2), np.arange(6) % 3
     versions = [

@@ -94,6 +94,7 @@ def test_state_that_was_too_slow_to_copy_is_never_saved_from_halfway(tmp_path, m
 
 
 @pytest.mark.parametrize("name", ["data", "label"])
+@pytest.mark.slow
 def test_a_sample_that_is_not_finite_costs_no_step(name, device, tmp_path):
     arrays = {key: values.astype(np.float32) for key, values in samples(64).items()}
     source = {"bottom": [], "top": ["data", "label"], "param_str": str(tmp_path / "train.npz")}

@@ -105,6 +105,7 @@ def test_each_parameter_can_be_assigned(device, keep):
 
 
 @pytest.mark.parametrize("part", ["data", "device_data"])
+@pytest.mark.slow
 def test_a_view_taken_earlier_can_be_written_at_any_time(device, part):
     net, current = Net(LAYERS, weights(0), device=device, keep=()), weights(0)
     row = getattr(net.params["conv"][0], part).reshape(4, 3)[1]

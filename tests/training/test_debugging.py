@@ -58,6 +58,7 @@ def test_a_data_layers_bad_sample_is_found_again(blob, value, cause, tmp_path):
         Solver(job, device="cpu", keep=()).step(2)
 
 
+@pytest.mark.slow
 def test_on_two_gpus_the_last_good_checkpoint_stays(two_gpus, tmp_path):
     layers = with_layer(user_layer("odd", "Poisons", param_str="forward"))
     job, out = write_job(tmp_path, layers, solver={"snapshot": 2}), tmp_path / "out"

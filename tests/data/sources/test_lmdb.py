@@ -128,6 +128,7 @@ def test_what_is_no_whole_lmdb_is_named(database, tmp_path):
     assert 'did you mean "train_lmdb"?' in refusal(opened, "lmdb", tmp_path / "train_db")
 
 
+@pytest.mark.slow
 def test_damaged_pages_are_read_or_refused(tmp_path):
     path = write_lmdb(tmp_path, [datum(pixels(1, 40, 60))] * 2 + [datum(pixels(1, 4, 6))] * 100)
     whole, generator, refused = (path / "data.mdb").read_bytes(), random.Random(0), 0

@@ -37,6 +37,7 @@ def snapshot_weights(path):
     return {f"{name}/{i}": w for name, ws in read_weights(path).items() for i, w in enumerate(ws)}
 
 
+@pytest.mark.slow
 def test_it_reaches_caffes_recorded_weights(tmp_path):
     case = CASES / "solve" / "iter_size_clip"
     flags = f"--solver={case / 'solver.prototxt'}", f"-weights={case / 'weights.caffemodel'}"

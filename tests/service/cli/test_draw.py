@@ -16,6 +16,7 @@ def job(tmp_path):
 
 
 @needs_graphviz
+@pytest.mark.slow
 def test_it_writes_a_picture_in_the_format_of_its_name(job, tmp_path):
     assert run_grouphead("draw", job, cwd=tmp_path).stdout == "job-net.svg\n"
     assert ">planted</text>" in (tmp_path / "job-net.svg").read_text()
@@ -36,6 +37,7 @@ def test_without_graphviz_it_gives_the_fix_and_still_writes_dot(job, tmp_path):
 @pytest.mark.parametrize(
     ("out", "cause"), [("job.yaml", "must end in"), ("no/net.dot", "cannot write")]
 )
+@pytest.mark.slow
 def test_a_wrong_out_is_refused(out, cause, job, tmp_path):
     before = job.read_text()
     done = run_grouphead("draw", job, "--out", out, cwd=tmp_path)

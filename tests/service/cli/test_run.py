@@ -14,6 +14,7 @@ import pytest
 from tests import commands
 
 
+@pytest.mark.slow
 def test_a_run_ends_by_printing_its_evaluation(tiny):
     result = tiny.run()
     assert result.returncode == 0, result.stderr
@@ -46,6 +47,7 @@ def test_json_is_all_that_goes_to_stdout(tiny):
         assert f"said by {rank}" in (tiny.out / "logs" / f"rank-{rank}.log").read_text()
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_and_notices_once_as_plain_text(tiny):
     notice = "[bold]x[/nope] :smile: \\x1b[2J"
     tiny.write_layer(
@@ -102,6 +104,7 @@ def test_proxy_settings_do_not_divert_loopback_calls(tiny):
         (["--resume", "--overwrite"], "not allowed with"),
     ],
 )
+@pytest.mark.slow
 def test_bad_input_exits_2_and_writes_nothing(tiny, flags, message):
     result = tiny.run(*flags)
     assert result.returncode == 2

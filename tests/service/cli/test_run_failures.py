@@ -24,6 +24,7 @@ def assert_nothing_is_left(tiny, events):
     assert tiny.processes() == []
 
 
+@pytest.mark.slow
 def test_a_layers_error_is_the_one_cause(tiny):
     tiny.write_layer(at_step_3=_LEAVE_A_DAEMON + "if self.shard == 1: raise KeyError('[no] luck')")
     result = tiny.run("--json")
@@ -84,6 +85,7 @@ def test_a_wrong_shape_after_a_python_layer_is_bad_input(tiny):
     assert "Traceback" not in result.stderr
 
 
+@pytest.mark.slow
 def test_workers_with_different_parameters_never_join(tiny):
     tiny.write_layer(setup="self.blobs.add_blob(2 + int(os.environ['PMI_RANK']))")
     result = tiny.run()

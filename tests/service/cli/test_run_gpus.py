@@ -14,6 +14,7 @@ def devices_of(result):
     return {worker["pid"]: worker["device"] for worker in json.loads(result.stdout)["workers"]}
 
 
+@pytest.mark.slow
 def test_two_gpus_train_and_each_worker_sees_one(tiny, two_gpus):
     tiny.write_layer(at_step_3=_TELL_MASK)
     result = tiny.run("--gpus", two_gpus.gpus, "--json", env=two_gpus.env)
