@@ -36,6 +36,7 @@ def kept(keep, folder):
 
 @both_ways
 @pytest.mark.parametrize("case", case_names("backward"))
+@pytest.mark.slow
 def test_backward(case, keep, device):
     folder = CASES / "backward" / case
     given, want = arrays(folder / "input.npz"), arrays(folder / "expected.npz")

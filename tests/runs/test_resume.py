@@ -42,6 +42,7 @@ def test_a_request_in_the_folder_gets_a_checkpoint_and_changes_nothing(device, t
 
 
 @pytest.mark.parametrize("stop_after", [1, 4, 5])
+@pytest.mark.slow
 def test_a_stopped_run_resumes_to_the_same_bits_and_rows(stop_after, device, tmp_path):
     solver = {"test_interval": 4, "snapshot": 8, "lr_policy": "poly", "power": 1}
     job = write_job(tmp_path, RANDOM_NET + CLASSIFIER, test=samples(5), solver=solver)

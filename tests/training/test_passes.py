@@ -90,6 +90,7 @@ def first_weights(job):
 
 @pytest.mark.parametrize("workers", [4, 2], ids=["a shard each", "two shards each"])
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_workers_give_the_whole_batchs_update_and_loss(name, workers, tmp_path):
     start, end, results, _ = on_threads(job_of(tmp_path, CASES[name].layers, 4), workers)
     assert_descends(CASES[name], start, end, [each["loss"] for each in results])

@@ -34,6 +34,7 @@ def job_for(kind, folder, **settings):
 
 
 @pytest.mark.parametrize("kind", SOLVERS)
+@pytest.mark.slow
 def test_a_stopped_run_resumes_to_the_same_bits_and_rows(kind, device, tmp_path):
     job, whole, parts = job_for(kind, tmp_path, average_loss=3), tmp_path / "a", tmp_path / "b"
     run(job, whole, device)

@@ -13,6 +13,7 @@ from tests.backends.harness import Case, Trial, fixed
 
 
 @pytest.mark.parametrize("case", GPU_CASES, ids=lambda case: case.name)
+@pytest.mark.slow
 def test_op_matches_its_oracle(cuda_device, case):
     trial = Trial(open_backend(cuda_device), case)
     trial.check(seed=0)
