@@ -93,8 +93,8 @@ def run_node(
         refuse_foreign_launcher(os.environ, "give it `--workers {}`")
     if group.nodes > 1 and math.isinf(settings.deadlines.stall):
         settings = replace(settings, deadlines=replace(settings.deadlines, stall=_STALL_SECONDS))
-    if bool(arguments.tls_cert) != bool(arguments.tls_key) and group.rank == 0:
-        raise InputError("--tls-cert and --tls-key go together; give both")
+    if group.rank == 0:
+        options.require_whole_key_pair(arguments)
     if arguments.insecure and (arguments.tls_cert or arguments.tls_ca):
         raise InputError("--insecure and the --tls flags contradict each other; give one or other")
     if group.head is not None and group.head.is_loopback:

@@ -150,6 +150,11 @@ def add_credential_arguments(group: _ArgumentGroup, token_name: str) -> None:
     )
 
 
+def require_whole_key_pair(arguments: Namespace) -> None:
+    if bool(arguments.tls_cert) != bool(arguments.tls_key):
+        raise InputError("--tls-cert and --tls-key go together; give both")
+
+
 def add_client_arguments(parser: ArgumentParser, *, takes_id: bool = False) -> None:
     if takes_id:
         parser.add_argument("id", metavar="ID", help="the job's id, or the start of it")

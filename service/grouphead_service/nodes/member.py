@@ -18,7 +18,7 @@ from grouphead_api.v1 import nodes_pb2_grpc
 from grouphead_api.v1.nodes_pb2 import AttendRequest, AttendResponse, Node, NodeEnding, NodeShare
 from grouphead_service.agent.agent import Agent
 from grouphead_service.agent.host import AgentSettings
-from grouphead_service.disk import locked_folder
+from grouphead_service.disk import LOCK, locked_folder
 from grouphead_service.errors import DeniedError, UnreachableError
 from grouphead_service.tasks import in_background, on_a_thread
 
@@ -136,7 +136,7 @@ class Member:
 @contextmanager
 def work_folder() -> Iterator[Path]:
     """A temporary one. Those that killed nodes left go first, since each holds a checkpoint."""
-    for lock in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/lock"):
+    for lock in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/{LOCK}"):
         with suppress(OSError, GroupheadError):
             facts = lock.parent.lstat()
             # A new one may be just about to be locked.

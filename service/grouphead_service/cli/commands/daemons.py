@@ -194,8 +194,7 @@ async def _serve(arguments: Namespace) -> None:
 
 
 def _settings(arguments: Namespace) -> CoordinatorSettings:
-    if bool(arguments.tls_cert) != bool(arguments.tls_key):
-        raise InputError("--tls-cert and --tls-key go together; give both")
+    options.require_whole_key_pair(arguments)
     if arguments.web_name and not arguments.web:
         raise InputError("--web-name is for the dashboard; give --web too")
     given = [name for name in HOST_FLAGS if getattr(arguments, name) is not None]

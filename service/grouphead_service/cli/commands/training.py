@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from grouphead.spec.job import JobSpec
     from grouphead_service.agent.fork_server import ForkServer
 
+_RESUME_IF_PRESENT = "resume if the folder holds this job's run, and otherwise start it"
+
 _RUN_TIMEOUTS = {
     "start": "to import user code and build the net",
     "join": "to form their group",
@@ -37,11 +39,7 @@ def add_run_arguments(parser: ArgumentParser) -> None:
     add("--out", type=Path, metavar="DIR", help="the output folder (default: a new one in runs/)")
     existing = parser.add_mutually_exclusive_group().add_argument
     existing("--resume", action="store_true", help="continue from the folder's newest checkpoint")
-    existing(
-        "--resume-if-present",
-        action="store_true",
-        help="resume if the folder holds this job's run, and otherwise start it",
-    )
+    existing("--resume-if-present", action="store_true", help=_RESUME_IF_PRESENT)
     existing("--overwrite", action="store_true", help="replace the run that the folder holds")
     _add_checkpoint_arguments(parser)
     for name, purpose in _RUN_TIMEOUTS.items():
@@ -173,11 +171,7 @@ def add_worker_arguments(parser: ArgumentParser) -> None:
     existing(
         "--overwrite", action="store_true", help="replace the folder's run, but not on requeue"
     )
-    existing(
-        "--resume-if-present",
-        action="store_true",
-        help="resume if the folder holds this job's run, and otherwise start it",
-    )
+    existing("--resume-if-present", action="store_true", help=_RESUME_IF_PRESENT)
     add("--set", action="append", default=[], metavar="a.b=v", help="change a field of the job")
     add("--json", action="store_true", help="print the outcome as one JSON value")
     _add_checkpoint_arguments(parser)

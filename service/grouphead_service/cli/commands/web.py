@@ -3,8 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from grouphead.errors import InputError
-from grouphead_service.cli import output
+from grouphead_service.cli import options, output
 from grouphead_service.cli.commands import daemons
 from grouphead_service.cli.exit_codes import ExitCode
 
@@ -41,8 +40,7 @@ async def _serve(arguments: Namespace) -> None:
     from grouphead_service.web.server import serving
 
     require_folder(folder := expand_path(arguments.folder).absolute())
-    if bool(arguments.tls_cert) != bool(arguments.tls_key):
-        raise InputError("--tls-cert and --tls-key go together; give both")
+    options.require_whole_key_pair(arguments)
     address = Address.parse(arguments.listen)
     certificate = arguments.tls_cert and Certificate(arguments.tls_cert, arguments.tls_key)
     require_privacy(address, certificate, arguments.insecure)
